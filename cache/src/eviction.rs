@@ -1,0 +1,152 @@
+//! Keeping to the limit: whole objects go, least recently used first.
+//!
+//! An object that is open is never cut. A passthrough reader would see the holes, and a model larger than the cache
+//! is better served by keeping its first part than by having each part push out the one before.
+
+use std::fs::{self, File, OpenOptions};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::time::{Duration, Instant, SystemTime};
+
+use crate::directory::{Paths, Shared};
+use crate::lock::{self, Mode};
+use crate::{Error, Result, map};
+
+/// The objects that the last scan found, most recently used first.
+#[derive(Default)]
+pub(crate) struct Victims {
+    queue: Vec<(SystemTime, Paths)>,
+    /// Set when a scan freed nothing, so that a full cache is not scanned for every block.
+    rest_until: Option<Instant>,
+}
+
+impl Shared {
+    pub fn used(&self) -> u64 {
+        self.ledger.update(|balance| balance.used).unwrap_or(0)
+    }
+
+    /// Runs `allocate`, which returns what it really took, once `bytes` more fit within the limit and on the disk.
+    pub fn spend(&self, bytes: u64, mut allocate: impl FnMut() -> io::Result<u64>) -> Result<()> {
+        let mut scanned = false;
+        loop {
+            let outcome = self.ledger.update(|balance| {
+                if balance.used.saturating_add(bytes) > self.limit {
+                    return Err(Error::Full);
+                }
+                balance.charge(allocate()?);
+                Ok(())
+            })?;
+            match outcome {
+                Err(Error::Full) if bytes <= self.limit && self.free_something(&mut scanned) => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    pub fn trim(&self, target: u64) {
+        let queue = self.scan();
+        let mut victims = self.victims.lock();
+        victims.queue = queue;
+        while self.used() > target && self.evict_next(&mut victims) {}
+    }
+
+    /// Marks an object as just used, and as worth another scan now that it can be evicted.
+    pub fn note_closed(&self, map: &File) {
+        let _ = map.set_modified(SystemTime::now());
+        if let Some(mut victims) = self.victims.try_lock() {
+            victims.rest_until = None;
+        }
+    }
+
+    /// Removes an object unless it is pinned or in use.
+    pub fn evict(&self, paths: &Paths) -> bool {
+        let Ok(file) = OpenOptions::new().write(true).open(&paths.map) else { return false };
+        let unused = lock::try_lock(&file, Mode::Exclusive, &map::IN_USE).unwrap_or(false);
+        unused && !paths.pin.exists() && self.unlink(paths, &file)
+    }
+
+    /// Removes an object whoever has it open. They keep their unlinked files.
+    pub fn discard(&self, paths: &Paths, map: &File) {
+        self.unlink(paths, map);
+    }
+
+    pub fn object_paths(&self) -> impl Iterator<Item = Paths> {
+        self.files().filter(|path| has_extension(path, "map")).map(|path| Paths::beside(&path))
+    }
+
+    fn files(&self) -> impl Iterator<Item = std::path::PathBuf> {
+        let children = |path: &Path| fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path());
+        children(&self.root.join("objects")).flat_map(move |folder| children(&folder))
+    }
+
+    fn unlink(&self, paths: &Paths, map: &File) -> bool {
+        // The path may lead to a successor of the object by now.
+        let inodes = (map.metadata().map(|m| m.ino()), fs::metadata(&paths.map).map(|m| m.ino()));
+        if !matches!(inodes, (Ok(ours), Ok(linked)) if ours == linked) {
+            return false;
+        }
+        let freed = disk_bytes(&paths.data) + disk_bytes(&paths.map);
+        let _ = fs::remove_file(&paths.data);
+        let removed = fs::remove_file(&paths.map).is_ok();
+        if removed {
+            let _ = self.ledger.update(|balance| balance.used = balance.used.saturating_sub(freed));
+        }
+        removed
+    }
+
+    /// Returns whether another attempt to allocate is worthwhile.
+    fn free_something(&self, scanned: &mut bool) -> bool {
+        let mut victims = self.victims.lock();
+        if self.evict_next(&mut victims) {
+            return true;
+        }
+        if std::mem::replace(scanned, true) || victims.rest_until.is_some_and(|until| Instant::now() < until) {
+            return false;
+        }
+        let (start, before) = (Instant::now(), self.used());
+        victims.queue = self.scan();
+        let freed = self.used() < before || self.evict_next(&mut victims);
+        victims.rest_until = (!freed).then(|| Instant::now() + Duration::from_millis(20).max(start.elapsed() * 10));
+        freed
+    }
+
+    fn evict_next(&self, victims: &mut Victims) -> bool {
+        while let Some((last_used, paths)) = victims.queue.pop() {
+            let unused_since_scan = fs::metadata(&paths.map).and_then(|m| m.modified()).is_ok_and(|t| t == last_used);
+            if unused_since_scan && self.evict(&paths) {
+                return true;
+            }
+        }
+        false
+    }
+
+    /// Lists the objects and corrects the ledger, without holding its lock meanwhile.
+    fn scan(&self) -> Vec<(SystemTime, Paths)> {
+        let charged_before = self.ledger.update(|balance| balance.charged).unwrap_or(0);
+        let (mut found, mut total) = (Vec::new(), 0);
+        for path in self.files() {
+            let Ok(metadata) = fs::metadata(&path) else { continue };
+            let paths = Paths::beside(&path);
+            if has_extension(&path, "map") {
+                found.push((metadata.modified().unwrap_or(SystemTime::UNIX_EPOCH), paths));
+            } else if !paths.map.exists() {
+                // A map is made first and removed last, so this file has lost its map to something outside.
+                let _ = fs::remove_file(&path);
+                continue;
+            }
+            total += metadata.blocks() * 512;
+        }
+        let _ = self.ledger.update(|balance| balance.used = total + balance.charged.saturating_sub(charged_before));
+        found.sort_by_key(|(last_used, _)| std::cmp::Reverse(*last_used));
+        found
+    }
+}
+
+fn has_extension(path: &Path, extension: &str) -> bool {
+    path.extension().is_some_and(|found| found == extension)
+}
+
+fn disk_bytes(path: &Path) -> u64 {
+    fs::metadata(path).map_or(0, |metadata| metadata.blocks() * 512)
+}

@@ -1,0 +1,51 @@
+//! A block cache on local disk that survives kills and power loss, and that several processes can share.
+//!
+//! An [`Object`] is an immutable run of bytes with a name. It is stored as one sparse file, so that a complete
+//! object can be handed to the kernel, and one map file with a checksum for every 64 KiB. The checksums, not the
+//! order of writes, are what make a crash safe: a block that did not reach the disk fails its check and is absent
+//! again. `docs/cache.md` gives the format.
+
+mod directory;
+mod eviction;
+mod ledger;
+mod lock;
+mod map;
+mod object;
+#[cfg(test)]
+mod tests;
+
+pub use directory::{Cache, Entry, Usage};
+pub use object::{Claim, Object};
+
+/// The unit in which objects are fetched and recorded as present.
+pub const BLOCK_SIZE: u64 = 1 << 20;
+
+/// Why the cache could not do something, and so what the caller does next.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The bytes are not here, or failed their checksum and have been forgotten. Fetch them.
+    #[error("the bytes are not in the cache")]
+    Absent,
+    /// The object's files were truncated or deleted from outside. Open the object again.
+    #[error("the object's files were truncated or deleted")]
+    Damaged,
+    /// Everything within the limit is pinned or in use, or the disk is full. Keep the bytes elsewhere.
+    #[error("the cache is full of objects that are pinned or in use")]
+    Full,
+    /// The disk refused.
+    #[error(transparent)]
+    Io(std::io::Error),
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        match error.kind() {
+            std::io::ErrorKind::StorageFull | std::io::ErrorKind::QuotaExceeded => Self::Full,
+            _ => Self::Io(error),
+        }
+    }
+}
+
+/// The result of a cache operation.
+pub type Result<T> = std::result::Result<T, Error>;

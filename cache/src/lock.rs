@@ -1,0 +1,59 @@
+//! Byte-range locks that belong to an open file, so the kernel drops them when their process dies.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::libc;
+
+/// Short locks are held for microseconds. A holder that takes this long has been stopped.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy)]
+pub(crate) enum Mode {
+    Shared,
+    Exclusive,
+}
+
+fn set(file: &File, kind: libc::c_int, bytes: &Range<u64>) -> nix::Result<()> {
+    let request = libc::flock {
+        l_type: kind as libc::c_short,
+        l_whence: libc::SEEK_SET as libc::c_short,
+        l_start: bytes.start as libc::off_t,
+        l_len: (bytes.end - bytes.start) as libc::off_t,
+        l_pid: 0,
+    };
+    fcntl(file, FcntlArg::F_OFD_SETLK(&request)).map(drop)
+}
+
+/// Returns false if another open file holds a conflicting lock.
+pub(crate) fn try_lock(file: &File, mode: Mode, bytes: &Range<u64>) -> io::Result<bool> {
+    let kind = match mode {
+        Mode::Shared => libc::F_RDLCK,
+        Mode::Exclusive => libc::F_WRLCK,
+    };
+    match set(file, kind, bytes) {
+        Ok(()) => Ok(true),
+        Err(Errno::EAGAIN | Errno::EACCES) => Ok(false),
+        Err(errno) => Err(errno.into()),
+    }
+}
+
+pub(crate) fn lock(file: &File, mode: Mode, bytes: &Range<u64>) -> io::Result<()> {
+    let start = Instant::now();
+    while !try_lock(file, mode, bytes)? {
+        if start.elapsed() > PATIENCE {
+            return Err(io::Error::new(io::ErrorKind::TimedOut, "another process holds a lock in the cache"));
+        }
+        std::thread::sleep(Duration::from_micros(200));
+    }
+    Ok(())
+}
+
+pub(crate) fn unlock(file: &File, bytes: &Range<u64>) {
+    // Closing the file releases the lock in any case.
+    let _ = set(file, libc::F_UNLCK, bytes);
+}

@@ -1,0 +1,206 @@
+use std::fs::{self, File, OpenOptions};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::{BLOCK_SIZE, Cache, Error, Object};
+
+const MIB: u64 = BLOCK_SIZE;
+
+fn content(seed: u64, size: u64) -> Vec<u8> {
+    let mut bytes = vec![0; size as usize];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
+
+fn put(object: &Object, bytes: &[u8], block: u64) -> crate::Result<()> {
+    let block_bytes = bytes.chunks(MIB as usize).nth(block as usize).unwrap();
+    let (head, tail) = block_bytes.split_at(block_bytes.len() / 3);
+    object.reserve(block..block + 1)?;
+    object.write(block, &[head, &[], tail])
+}
+
+fn fill(cache: &Cache, name: &str, bytes: &[u8]) -> Object {
+    let object = cache.object(name, bytes.len() as u64, "a note").unwrap();
+    (0..(bytes.len() as u64).div_ceil(MIB)).for_each(|block| put(&object, bytes, block).unwrap());
+    object
+}
+
+fn files(directory: &Path, extension: &str) -> Vec<PathBuf> {
+    let folders = fs::read_dir(directory.join("weightfs-v1/objects")).into_iter().flatten();
+    let paths = folders.flat_map(|folder| fs::read_dir(folder.unwrap().path()).unwrap()).map(|e| e.unwrap().path());
+    paths.filter(|path| path.extension().unwrap() == extension).collect()
+}
+
+fn open_only(directory: &Path, extension: &str) -> File {
+    OpenOptions::new().read(true).write(true).open(&files(directory, extension)[0]).unwrap()
+}
+
+fn whole(object: &Object, size: usize) -> Option<Vec<u8>> {
+    let file = File::from(object.whole_file().ok()?.try_clone_to_owned().unwrap());
+    let mut bytes = vec![0; size];
+    file.read_exact_at(&mut bytes, 0).unwrap();
+    Some(bytes)
+}
+
+fn names(cache: &Cache) -> Vec<String> {
+    let mut names: Vec<String> = cache.list().into_iter().map(|entry| entry.name).collect();
+    names.sort();
+    names
+}
+
+#[test]
+fn blocks_outlive_their_process_and_are_private() {
+    let directory = tempfile::tempdir().unwrap();
+    let bytes = content(1, 2 * MIB + 17);
+    drop(fill(&Cache::open(directory.path(), None).unwrap(), "a", &bytes));
+    let cache = Cache::open(directory.path(), None).unwrap();
+    let object = cache.existing("a", bytes.len() as u64).unwrap();
+    assert_eq!(object.read(5..2 * MIB + 9, &mut Vec::new()).unwrap(), &bytes[5..2 * MIB as usize + 9]);
+    assert_eq!(whole(&object, bytes.len()).unwrap(), bytes);
+    let entry = &cache.list()[0];
+    assert_eq!((&*entry.name, &*entry.note, entry.cached_bytes), ("a", "a note", 2 * MIB + 17));
+    assert_eq!(fs::metadata(directory.path().join("weightfs-v1")).unwrap().mode() & 0o077, 0);
+    assert!(matches!(cache.existing("b", 1), Err(Error::Absent)));
+}
+
+#[test]
+fn the_coldest_object_goes_first_and_open_or_pinned_ones_never() {
+    let directory = tempfile::tempdir().unwrap();
+    let cache = Cache::open(directory.path(), Some(9 * MIB)).unwrap();
+    let bytes = content(2, 2 * MIB);
+    let _open = fill(&cache, "open", &bytes);
+    for name in ["pinned", "used again", "cold"] {
+        drop(fill(&cache, name, &bytes));
+    }
+    cache.set_pinned("pinned", 2 * MIB, true).unwrap();
+    drop(cache.existing("used again", 2 * MIB).unwrap());
+    let _new = fill(&cache, "new", &bytes);
+    assert_eq!(names(&cache), ["new", "open", "pinned", "used again"]);
+    let large = cache.object("large", 4 * MIB, "").unwrap();
+    assert!(matches!(large.reserve(0..4), Err(Error::Full)));
+    assert!(cache.trim(0).used >= 6 * MIB);
+}
+
+#[test]
+fn two_users_share_claims_and_blocks() {
+    let directory = tempfile::tempdir().unwrap();
+    let open = || Arc::new(Cache::open(directory.path(), None).unwrap().object("a", 4 * MIB, "").unwrap());
+    let (first, second) = (open(), open());
+    let claim = first.claim(0..2).unwrap().unwrap();
+    assert!(second.claim(1..3).unwrap().is_none());
+    assert!(second.claim(2..4).unwrap().is_some());
+    put(&first, &content(3, 4 * MIB), 1).unwrap();
+    drop(claim);
+    assert!(second.claim(1..3).unwrap().is_some());
+    second.refresh(0..4).unwrap();
+    assert_eq!([0, 1, 2].map(|block| second.has(block)), [false, true, false]);
+}
+
+#[test]
+fn a_changed_byte_breaks_the_seal_and_costs_one_block() {
+    let directory = tempfile::tempdir().unwrap();
+    let bytes = content(4, 3 * MIB);
+    let object = fill(&Cache::open(directory.path(), None).unwrap(), "a", &bytes);
+    object.make_durable().unwrap();
+    let data = open_only(directory.path(), "data");
+    data.write_all_at(&[!bytes[MIB as usize]], MIB).unwrap();
+    data.set_modified(std::time::UNIX_EPOCH).unwrap();
+    assert!(whole(&object, bytes.len()).is_none());
+    assert_eq!([0, 1, 2].map(|block| object.has(block)), [true, false, true]);
+    put(&object, &bytes, 1).unwrap();
+    assert_eq!(whole(&object, bytes.len()).unwrap(), bytes);
+}
+
+#[test]
+fn a_truncated_file_is_replaced_and_never_grown_again() {
+    for extension in ["data", "map"] {
+        let directory = tempfile::tempdir().unwrap();
+        let cache = Cache::open(directory.path(), None).unwrap();
+        let bytes = content(5, 2 * MIB);
+        let object = fill(&cache, "a", &bytes);
+        let file = open_only(directory.path(), extension);
+        file.set_len(10).unwrap();
+        assert!(matches!(object.read(0..100, &mut Vec::new()), Err(Error::Damaged)));
+        assert!(matches!(put(&object, &bytes, 1), Err(Error::Damaged)));
+        assert_eq!(whole(&fill(&cache, "a", &bytes), bytes.len()).unwrap(), bytes);
+        assert_eq!(file.metadata().unwrap().len(), 10);
+    }
+}
+
+#[test]
+fn an_adopted_file_is_a_whole_object() {
+    let directory = tempfile::tempdir().unwrap();
+    let cache = Cache::open(directory.path(), None).unwrap();
+    let (bytes, staged) = (content(6, MIB + 3), directory.path().join("staged"));
+    fs::write(&staged, &bytes).unwrap();
+    drop(cache.adopt("a", "", &staged).unwrap());
+    fs::remove_file(staged).unwrap();
+    let object = cache.existing("a", MIB + 3).unwrap();
+    assert_eq!((object.verify().unwrap(), whole(&object, bytes.len())), (0, Some(bytes)));
+}
+
+/// Power loss keeps any subset of the pages written since the last sync. The rest read as zeros.
+#[test]
+fn losing_unsynced_pages_never_yields_wrong_bytes() {
+    let (mut survived, mut lost) = (0, 0);
+    for seed in 0..60 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let directory = tempfile::tempdir().unwrap();
+        let bytes = content(seed, 3 * MIB + rng.u64(1..MIB));
+        let size = bytes.len() as u64;
+        let object = Cache::open_in_boot(directory.path(), None, [b'a'; 32]).unwrap().object("a", size, "").unwrap();
+        (0..rng.u64(2..9).min(4)).for_each(|block| put(&object, &bytes, block).unwrap());
+        let synced = object.whole_file().is_ok() && rng.bool() && object.make_durable().is_ok();
+        drop(object);
+        for (extension, sector, odds) in [("data", 4096, 300), ("map", 64, 12)].into_iter().filter(|_| !synced) {
+            let file = open_only(directory.path(), extension);
+            let metadata = file.metadata().unwrap();
+            for at in (0..metadata.len()).step_by(sector).filter(|_| rng.u32(..odds) == 0) {
+                file.write_all_at(&vec![0; sector.min((metadata.len() - at) as usize)], at).unwrap();
+            }
+            // The inode may well have reached the disk without its data.
+            file.set_modified(metadata.modified().unwrap()).unwrap();
+        }
+        let object = Cache::open_in_boot(directory.path(), None, [b'b'; 32]).unwrap().object("a", size, "").unwrap();
+        match whole(&object, bytes.len()) {
+            Some(found) => assert!(found == bytes, "seed {seed}"),
+            None => assert!(!synced, "seed {seed}: a synced object was lost"),
+        }
+        for (block, expected) in (0..).zip(bytes.chunks(MIB as usize)) {
+            match object.read(block * MIB..block * MIB + expected.len() as u64, &mut Vec::new()) {
+                Ok(found) => survived += u32::from(found == expected || panic!("seed {seed}, block {block}")),
+                Err(_) => lost += 1,
+            }
+        }
+    }
+    assert!(survived > 20 && lost > 20, "{survived} blocks survived and {lost} were lost");
+}
+
+#[test]
+fn random_use_by_several_users_keeps_the_bytes_and_the_limit() {
+    let directory = tempfile::tempdir().unwrap();
+    let limit = 12 * MIB;
+    let objects: Vec<Vec<u8>> = (0..10).map(|n| content(n, n * 400_000 + 1)).collect();
+    std::thread::scope(|scope| {
+        for seed in 0..3 {
+            let (objects, cache) = (&objects, Cache::open(directory.path(), Some(limit)).unwrap());
+            scope.spawn(move || {
+                let (mut rng, mut hits) = (fastrand::Rng::with_seed(seed), 0);
+                for _ in 0..400 {
+                    let n = rng.usize(..objects.len());
+                    let (bytes, start) = (&objects[n], rng.usize(..objects[n].len()));
+                    let Ok(object) = cache.object(&n.to_string(), bytes.len() as u64, "") else { continue };
+                    let end = bytes.len().min(start + rng.usize(1..200_000));
+                    match object.read(start as u64..end as u64, &mut Vec::new()) {
+                        Ok(found) => hits += u32::from(found == &bytes[start..end] || panic!("seed {seed}")),
+                        Err(_) => assert!(matches!(put(&object, bytes, start as u64 / MIB), Ok(()) | Err(Error::Full))),
+                    }
+                }
+                assert!(hits > 20, "only {hits} hits");
+            });
+        }
+    });
+    let on_disk = |extension| files(directory.path(), extension).into_iter().map(|path| path.metadata().unwrap());
+    assert!(on_disk("data").chain(on_disk("map")).map(|metadata| metadata.blocks() * 512).sum::<u64>() <= limit);
+}
