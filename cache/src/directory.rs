@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use nix::fcntl::{AT_FDCWD, AtFlags};
+use nix::unistd::linkat;
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
@@ -190,7 +192,7 @@ impl Cache {
         let cost = header.file_length().next_multiple_of(4096) + content.map_or(0, |_| header.size);
         self.0.spend(cost, || {
             match content {
-                Some(file) => fs::hard_link(file, &paths.data)?,
+                Some(file) => linkat(AT_FDCWD, file, AT_FDCWD, &paths.data, AtFlags::AT_SYMLINK_FOLLOW)?,
                 None => private_file().write(true).create(true).open(&paths.data)?.set_len(header.size)?,
             }
             header.write(map)?;

@@ -1,0 +1,155 @@
+//! `weightfs cache`.
+
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, ensure};
+use serde::Serialize;
+use weightfs_cache::{Cache, Entry, Error};
+
+use super::output::{self, percent};
+use super::target::Target;
+use crate::catalog::Label;
+use crate::options::{CacheOptions, StoreOptions, parse_mebibytes};
+use crate::text::{below, size};
+
+/// Look at and tidy the cache; safe beside live mounts
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  weightfs cache list
+  weightfs cache prune --unused-days 30
+  weightfs cache pin s3://models/llama
+  weightfs cache verify /mnt/models/llama")]
+pub struct Arguments {
+    action: Action,
+    /// Only objects at or below this s3:// URL or path on a mount [default: all]
+    #[arg(required_if_eq_any = [("action", "pin")])]
+    target: Option<String>,
+    /// For prune: stop once the cache is this small; a bare number is MiB
+    #[arg(long, value_name = "SIZE", value_parser = parse_mebibytes)]
+    keep: Option<u64>,
+    /// For prune: only objects that have not been used for this long
+    #[arg(long, value_name = "DAYS")]
+    unused_days: Option<u32>,
+    /// Print the objects concerned as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    cache: CacheOptions,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Action {
+    /// Show the objects, least recently used first
+    List,
+    /// Remove the objects that are neither pinned nor in use
+    Prune,
+    /// Check every block against its checksums, and forget the bad ones
+    Verify,
+    /// Exempt the objects from eviction
+    Pin,
+    /// Let the objects be evicted again
+    Unpin,
+}
+
+#[derive(Serialize)]
+struct Row {
+    url: String,
+    endpoint: Option<String>,
+    etag: String,
+    bytes: u64,
+    cached_bytes: u64,
+    pinned: bool,
+    /// Seconds since 1970.
+    last_used: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    bad_blocks: Option<u64>,
+}
+
+pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
+    let target = arguments
+        .target
+        .as_ref()
+        .map(|text| Target::resolve(text, &StoreOptions::default(), &arguments.cache))
+        .transpose()?;
+    let config = target.as_ref().map_or_else(|| arguments.cache.resolve(), |target| Ok(target.config.cache.clone()))?;
+    let cache = config.open()?;
+    let is_chosen = |label: &Label| {
+        target.as_ref().is_none_or(|Target { config, path }| {
+            label.bucket == config.store.source.bucket && (label.key == *path || below(path, &label.key).is_some())
+        })
+    };
+    let mut entries: Vec<_> =
+        cache.list().into_iter().filter_map(|entry| Some((Label::of(&entry).filter(is_chosen)?, entry))).collect();
+    entries.sort_by_key(|(_, entry)| entry.last_used);
+    ensure!(
+        !entries.is_empty() || arguments.action != Action::Pin,
+        "nothing of it is cached; use `weightfs warm --pin`"
+    );
+    cache.trim(u64::MAX);
+    let mut rows = Vec::new();
+    for (label, entry) in entries {
+        rows.extend(act(arguments, &cache, &label, entry).with_context(|| format!("cannot process {}", label.url()))?);
+    }
+    let (usage, bad_blocks) = (cache.usage(), rows.iter().filter_map(|row| row.bad_blocks).sum::<u64>());
+    if arguments.json {
+        output::json(&serde_json::json!({ "directory": config.directory, "used_bytes": usage.used, "objects": rows }))?;
+    } else {
+        let describe = |row: &Row| {
+            let unused = Duration::from_secs(seconds_since_1970(SystemTime::now()).saturating_sub(row.last_used));
+            let note = row
+                .bad_blocks
+                .map_or(if row.pinned { "pinned" } else { "" }.to_owned(), |bad| format!("{bad} bad blocks"));
+            [
+                size(row.bytes),
+                percent(row.cached_bytes, row.bytes),
+                format!("{:#} ago", indicatif::HumanDuration(unused)),
+                note,
+                row.url.clone(),
+            ]
+        };
+        output::table(
+            ["SIZE", "CACHED", "USED", "", if arguments.action == Action::Prune { "REMOVED" } else { "OBJECT" }],
+            rows.iter().map(describe),
+        );
+        say!("{} in {:?}", size(usage.used), config.directory);
+    }
+    ensure!(bad_blocks == 0, "{bad_blocks} blocks were damaged and will be fetched again; check the cache's disk");
+    Ok(())
+}
+
+/// Returns `None` for an object that the action passes over, or that was evicted meanwhile.
+fn act(arguments: &Arguments, cache: &Cache, label: &Label, mut entry: Entry) -> Result<Option<Row>, Error> {
+    let outcome = match arguments.action {
+        Action::List => Ok(None),
+        Action::Prune => {
+            let is_old =
+                |days| entry.last_used.elapsed().is_ok_and(|unused| unused.as_secs() >= u64::from(days) * 86_400);
+            let is_due =
+                arguments.unused_days.is_none_or(is_old) && arguments.keep.is_none_or(|keep| cache.usage().used > keep);
+            if is_due && cache.remove(&entry.name, entry.size) { Ok(None) } else { Err(Error::Absent) }
+        }
+        Action::Verify => cache.existing(&entry.name, entry.size).and_then(|object| object.verify()).map(Some),
+        Action::Pin | Action::Unpin => {
+            entry.pinned = arguments.action == Action::Pin;
+            cache.set_pinned(&entry.name, entry.size, entry.pinned).map(|()| None)
+        }
+    };
+    let bad_blocks = match outcome {
+        Err(Error::Absent | Error::Damaged) => return Ok(None),
+        outcome => outcome?,
+    };
+    Ok(Some(Row {
+        url: label.url(),
+        endpoint: label.endpoint.clone(),
+        etag: label.etag.clone(),
+        bytes: entry.size,
+        cached_bytes: entry.cached_bytes,
+        pinned: entry.pinned,
+        last_used: seconds_since_1970(entry.last_used),
+        bad_blocks,
+    }))
+}
+
+fn seconds_since_1970(time: SystemTime) -> u64 {
+    time.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_secs())
+}

@@ -1,0 +1,195 @@
+//! `weightfs doctor`.
+
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+use anyhow::ensure;
+use serde::Serialize;
+
+use super::output;
+use super::target::{Target, run_async};
+use crate::config::{CacheConfig, MountConfig};
+use crate::daemon::kernel::{self, Unmount};
+use crate::daemon::{Supervisor, control, mounts};
+use crate::logging::LogConfig;
+use crate::options::{CacheOptions, StoreOptions};
+use crate::store::{Access, Source, Store, StoreConfig};
+use crate::text::{join_path, printable, rate, size};
+
+const DISK_SAMPLE_MIB: usize = 128;
+const SLOW_DISK: f64 = 300e6;
+
+/// Check this machine, and a bucket if one is given
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  weightfs doctor\n  weightfs doctor s3://models/llama --cache /nvme/weightfs")]
+pub struct Arguments {
+    /// An s3:// URL or a path on a mount
+    target: Option<String>,
+    /// Print the findings as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    store: StoreOptions,
+    #[command(flatten)]
+    cache: CacheOptions,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Verdict {
+    Ok,
+    Warning,
+    Failure,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    check: &'static str,
+    verdict: Verdict,
+    /// What was found and, unless all is well, what to do.
+    detail: String,
+}
+
+fn finding(check: &'static str, verdict: Verdict, detail: impl Into<String>) -> Finding {
+    Finding { check, verdict, detail: detail.into() }
+}
+
+fn or_failure(check: &'static str, outcome: anyhow::Result<Vec<Finding>>) -> Vec<Finding> {
+    outcome.unwrap_or_else(|error| vec![finding(check, Verdict::Failure, format!("{error:#}"))])
+}
+
+pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
+    let target =
+        arguments.target.as_ref().map(|text| Target::resolve(text, &arguments.store, &arguments.cache)).transpose()?;
+    let cache = target.as_ref().map_or_else(|| arguments.cache.resolve(), |target| Ok(target.config.cache.clone()))?;
+    let mut findings = or_failure("cache", check_cache(&cache));
+    let scratch = tempfile::tempdir()?;
+    let is_usable = findings.iter().all(|finding| finding.verdict != Verdict::Failure);
+    let cache = if is_usable { cache } else { CacheConfig { directory: scratch.path().to_owned(), limit: None } };
+    findings.extend(or_failure("fuse", check_kernel(cache)));
+    findings.extend(target.into_iter().flat_map(|target| or_failure("bucket", run_async(check_bucket(target)))));
+    if arguments.json {
+        output::json(&findings)?;
+    } else {
+        for Finding { check, verdict, detail } in &findings {
+            say!("{:8} {check:12} {}", format!("{verdict:?}").to_lowercase(), printable(detail));
+        }
+    }
+    ensure!(findings.iter().all(|finding| finding.verdict != Verdict::Failure), "some checks failed");
+    Ok(())
+}
+
+fn check_cache(config: &CacheConfig) -> anyhow::Result<Vec<Finding>> {
+    let usage = config.open()?.usage();
+    let room = format!("{} of {} used in {:?}", size(usage.used), size(usage.limit), config.directory);
+    let measure = || {
+        let (mut file, mut block) = (tempfile::tempfile_in(&config.directory)?, vec![0; 1 << 20]);
+        fastrand::fill(&mut block);
+        let start = Instant::now();
+        (0..DISK_SAMPLE_MIB).try_for_each(|_| file.write_all(&block))?;
+        file.sync_data().map(|()| (DISK_SAMPLE_MIB << 20) as f64 / start.elapsed().as_secs_f64())
+    };
+    let speed = match measure() {
+        Ok(speed) if speed >= SLOW_DISK => finding("cache disk", Verdict::Ok, format!("writes at {}", rate(speed))),
+        Ok(speed) => {
+            let detail =
+                format!("writes at {}, so loads after a reboot will be slow; put --cache on a local SSD", rate(speed));
+            finding("cache disk", Verdict::Warning, detail)
+        }
+        Err(error) => finding(
+            "cache disk",
+            Verdict::Warning,
+            format!("cannot be written ({error}); free space or choose another --cache"),
+        ),
+    };
+    Ok(vec![finding("cache", Verdict::Ok, room), speed])
+}
+
+/// Makes a real mount, offline, and asks it.
+fn check_kernel(cache: CacheConfig) -> anyhow::Result<Vec<Finding>> {
+    let directory = tempfile::tempdir()?;
+    let path = mounts::resolve(directory.path());
+    let store = StoreConfig {
+        source: Source { bucket: "doctor".into(), prefix: String::new() },
+        no_sign_request: true,
+        ..StoreConfig::default()
+    };
+    let log = LogConfig { level: Some("off".into()), ..LogConfig::default() };
+    // With no limit given, the mount would evict down to the default one.
+    let cache = CacheConfig { limit: Some(u64::MAX), ..cache };
+    let (supervisor, _) = Supervisor::mount(MountConfig {
+        store,
+        mount_point: path.clone(),
+        cache,
+        offline: true,
+        log,
+        ..MountConfig::default()
+    })?;
+    let window =
+        std::fs::read_to_string(format!("/sys/class/bdi/{}/read_ahead_kb", supervisor.connection.device_number));
+    let running = std::thread::spawn(move || supervisor.run());
+    let status = mounts::containing(&path).and_then(|mounted| control::status(&mounted));
+    kernel::unmount(&path, Unmount::Lazy)?;
+    let _ = running.join();
+    let passthrough = match status?.passthrough_off_reason {
+        None => finding("passthrough", Verdict::Ok, "cached files are read as local ones"),
+        Some(reason) => finding(
+            "passthrough",
+            Verdict::Warning,
+            format!("off, so cached files are slower than local ones: {reason}"),
+        ),
+    };
+    let readahead = match window.ok().and_then(|text| text.trim().parse::<u64>().ok()).filter(|&kib| kib > 128) {
+        Some(kib) => finding("readahead", Verdict::Ok, format!("raised to {kib} KiB")),
+        None => finding(
+            "readahead",
+            Verdict::Warning,
+            "stays at 128 KiB, which slows FUSE reads; mount as root, with /sys writable",
+        ),
+    };
+    Ok(vec![finding("fuse", Verdict::Ok, "a mount works"), passthrough, readahead])
+}
+
+async fn check_bucket(target: Target) -> anyhow::Result<Vec<Finding>> {
+    let (store, url, limit) = (Store::new(target.config.store.clone()).await?, target.url(), Duration::from_secs(5));
+    let access = store.check(&join_path(&target.path, "")).await?;
+    let mut findings =
+        vec![finding("credentials", Verdict::Ok, format!("accepted by {}", store.config().endpoint_name()))];
+    let sample = match (access, store.head(&target.path, limit).await.ok().filter(|_| !target.path.is_empty())) {
+        (_, Some(object)) => Some(object),
+        (Access::Listable, None) => store
+            .list(&join_path(&target.path, ""), true, 100, None, limit)
+            .await?
+            .objects
+            .into_iter()
+            .find(|object| object.size > 0),
+        (Access::Empty, None) => {
+            findings.push(finding("bucket", Verdict::Warning, format!("{url} holds no objects; check the prefix")));
+            None
+        }
+        (Access::ListingDenied, None) => {
+            findings.push(finding(
+                "bucket",
+                Verdict::Warning,
+                format!("listing {url} is denied; allow s3:ListBucket, or use known paths"),
+            ));
+            None
+        }
+    };
+    if let Some(object) = sample.filter(|object| object.size > 0) {
+        let start = Instant::now();
+        findings.push(match store.probe(&object, limit).await {
+            Ok(()) => finding(
+                "bucket",
+                Verdict::Ok,
+                format!("read from {} in {} ms", object.path, start.elapsed().as_millis()),
+            ),
+            Err(error) => finding(
+                "bucket",
+                Verdict::Failure,
+                format!("cannot read {} ({error}); allow s3:GetObject", object.path),
+            ),
+        });
+    }
+    Ok(findings)
+}

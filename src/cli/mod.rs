@@ -1,0 +1,118 @@
+//! The commands. Only this module prints.
+
+/// Like `println!`, but a closed pipe ends the program quietly.
+macro_rules! say {
+    ($($argument:tt)*) => { $crate::cli::output::line(format_args!($($argument)*)) };
+}
+
+mod cache;
+mod csi;
+mod demo;
+mod doctor;
+mod fstab;
+mod inspect;
+mod mount;
+mod output;
+mod restart;
+mod status;
+mod target;
+mod unmount;
+mod warm;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+
+use crate::text::printable;
+
+/// Mounts an S3 bucket as a model directory and makes unmodified model loaders fast
+#[derive(Parser)]
+#[command(
+    name = "weightfs",
+    version,
+    max_term_width = 110,
+    after_help = "Start with `weightfs demo`, which needs no account or network."
+)]
+enum Command {
+    Mount(Box<mount::Arguments>),
+    #[command(alias = "umount")]
+    Unmount(unmount::Arguments),
+    Status(status::Arguments),
+    Restart(restart::Arguments),
+    Warm(warm::Arguments),
+    Inspect(inspect::Arguments),
+    Cache(cache::Arguments),
+    Doctor(doctor::Arguments),
+    Demo(demo::Arguments),
+    Csi(csi::Arguments),
+    /// Print a completion script for a shell
+    #[command(
+        after_help = "Example:\n  weightfs completions bash > ~/.local/share/bash-completion/completions/weightfs"
+    )]
+    Completions {
+        shell: clap_complete::Shell,
+    },
+    /// Write the manual pages into a directory
+    #[command(after_help = "Example:\n  weightfs man ~/.local/share/man/man1")]
+    Man {
+        directory: std::path::PathBuf,
+    },
+    #[command(hide = true)]
+    Serve,
+    #[command(hide = true)]
+    Supervise,
+    #[command(hide = true)]
+    AutoUnmount {
+        path: std::path::PathBuf,
+        device_number: String,
+    },
+}
+
+pub fn main() -> ExitCode {
+    match run(std::env::args_os().collect()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            output::complain(&printable(&format!("{error:#}")));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(mut arguments: Vec<OsString>) -> anyhow::Result<()> {
+    if fstab::is_helper(&arguments) {
+        let Some(translated) = fstab::translate(&arguments[1..])? else { return Ok(()) };
+        arguments = translated;
+    }
+    arguments.iter().filter_map(|argument| argument.to_str()).try_for_each(crate::options::refuse_unsupported)?;
+    match Command::parse_from(arguments) {
+        Command::Mount(arguments) => mount::run(&arguments),
+        Command::Unmount(arguments) => unmount::run(&arguments),
+        Command::Status(arguments) => status::run(&arguments),
+        Command::Restart(arguments) => restart::run(&arguments),
+        Command::Warm(arguments) => warm::run(&arguments),
+        Command::Inspect(arguments) => inspect::run(&arguments),
+        Command::Cache(arguments) => cache::run(&arguments),
+        Command::Doctor(arguments) => doctor::run(&arguments),
+        Command::Demo(arguments) => demo::run(&arguments),
+        Command::Csi(arguments) => csi::run(arguments),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "weightfs", &mut script);
+            say!("{}", String::from_utf8_lossy(&script));
+            Ok(())
+        }
+        Command::Man { directory } => {
+            std::fs::create_dir_all(&directory)?;
+            Ok(clap_mangen::generate_to(Command::command(), directory)?)
+        }
+        Command::Serve => crate::daemon::worker::run(),
+        Command::Supervise => mount::supervise_detached(),
+        Command::AutoUnmount { path, device_number } => mount::unmount_when_orphaned(&path, &device_number),
+    }
+}
+
+#[test]
+fn the_commands_are_consistent() {
+    Command::command().debug_assert();
+}

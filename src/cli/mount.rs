@@ -1,0 +1,157 @@
+//! `weightfs mount`.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::SocketAddr;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, anyhow};
+use nix::sys::signal::{SigSet, Signal};
+use serde::{Deserialize, Serialize};
+
+use super::output;
+use crate::config::MountConfig;
+use crate::daemon::kernel::{self, Unmount};
+use crate::daemon::{Program, Supervisor, control, metrics, mounts};
+use crate::logging::{self, LogConfig, LogFormat, LogTarget};
+use crate::options::{CacheOptions, MountOptions};
+use crate::store::Source;
+use crate::text::printable;
+
+/// Mount a bucket, or a prefix of one, on a directory
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  weightfs mount s3://models/llama /mnt/llama
+  weightfs mount s3://models /mnt/models --endpoint-url http://minio:9000 --cache /nvme/weightfs
+  weightfs mount s3://checkpoints /mnt/out --writable")]
+pub struct Arguments {
+    /// s3://BUCKET[/PREFIX], or just BUCKET
+    source: Source,
+    /// The mount point
+    directory: PathBuf,
+    /// Stay in the foreground and log to standard error
+    #[arg(short, long)]
+    foreground: bool,
+    /// Unmount if the supervisor is killed, rather than leave the mount to serve on
+    #[arg(long)]
+    auto_unmount: bool,
+    /// Serve Prometheus metrics here, such as 127.0.0.1:9464
+    #[arg(long, value_name = "ADDRESS")]
+    metrics_address: Option<SocketAddr>,
+    /// Log to weightfs.log in this directory [default when detached: the journal, or else the cache directory]
+    #[arg(short, long, value_name = "DIR")]
+    log_directory: Option<PathBuf>,
+    #[arg(long, value_enum, default_value_t)]
+    log_format: LogFormat,
+    /// Log more
+    #[arg(short, long)]
+    debug: bool,
+    /// Log nothing
+    #[arg(long, conflicts_with = "debug")]
+    no_log: bool,
+    #[command(flatten)]
+    cache: CacheOptions,
+    #[command(flatten)]
+    options: MountOptions,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Job {
+    config: MountConfig,
+    auto_unmount: bool,
+    metrics_address: Option<SocketAddr>,
+}
+
+pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
+    let (mount_point, cache) = (mounts::resolve(&arguments.directory), arguments.cache.resolve()?);
+    anyhow::ensure!(
+        mount_point.to_str().and(cache.directory.to_str()).is_some(),
+        "the mount point and the cache need UTF-8 paths"
+    );
+    let target = match &arguments.log_directory {
+        Some(directory) => LogTarget::File(std::path::absolute(directory)?.join("weightfs.log")),
+        None if arguments.foreground => LogTarget::Stderr,
+        None if logging::has_journal() => LogTarget::Journal,
+        None => LogTarget::File(cache.open().map(|_| cache.directory.join("weightfs.log"))?),
+    };
+    let level = [(arguments.debug, "debug"), (arguments.no_log, "off")]
+        .iter()
+        .find(|level| level.0)
+        .map(|level| level.1.to_owned());
+    let log = LogConfig { format: arguments.log_format, target, level };
+    let config = MountConfig { log, ..arguments.options.resolve(arguments.source.clone(), mount_point, cache)? };
+    let job = Job { config, auto_unmount: arguments.auto_unmount, metrics_address: arguments.metrics_address };
+    if arguments.foreground {
+        return start(job)?.0.run();
+    }
+    let mut command = Command::new(Program::current()?.path);
+    let child = command
+        .arg0("weightfs")
+        .arg("supervise")
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()?;
+    child.stdin.context("no pipe")?.write_all(&serde_json::to_vec(&job)?)?;
+    let mut line = String::new();
+    BufReader::new(child.stdout.context("no pipe")?).read_line(&mut line)?;
+    let outcome: Result<Vec<String>, String> =
+        serde_json::from_str(&line).context("the supervisor ended as it started")?;
+    outcome
+        .map_err(|reason| anyhow!(reason))?
+        .iter()
+        .for_each(|warning| output::complain(&format!("warning: {}", printable(warning))));
+    Ok(())
+}
+
+/// The background half of [`run`]: the job comes on standard input, and one line of outcome goes back.
+pub fn supervise_detached() -> anyhow::Result<()> {
+    nix::unistd::setsid()?;
+    let started = start(serde_json::from_reader(std::io::stdin())?);
+    let outcome = started.as_ref().map(|started| &started.1).map_err(|error| format!("{error:#}"));
+    let _ = writeln!(std::io::stdout(), "{}", serde_json::json!(outcome));
+    started?.0.run().inspect_err(|error| tracing::error!("{error:#}"))
+}
+
+fn start(Job { config, auto_unmount, metrics_address }: Job) -> anyhow::Result<(Supervisor, Vec<String>)> {
+    logging::start(&config.log)?;
+    let (path, source) = (config.mount_point.clone(), config.store.source.to_string());
+    let listener = metrics_address.map(metrics::bind).transpose()?;
+    let signals = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]);
+    signals.thread_block()?;
+    let (supervisor, warnings) = Supervisor::mount(config)?;
+    let _ = std::env::set_current_dir("/");
+    warnings.iter().for_each(|warning| tracing::warn!("{}", printable(warning)));
+    tracing::info!(source, ?path, "mounted");
+
+    let number = supervisor.connection.device_number.clone();
+    if auto_unmount {
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0("weightfs").arg("auto-unmount").arg(&path).arg(&number).process_group(0).stdin(Stdio::piped());
+        // The pipe closes when this process ends, however it ends.
+        std::mem::forget(command.spawn()?);
+    }
+    if let Some((listener, mounted)) = listener.zip(mounts::at(&path)) {
+        metrics::serve(listener, move || control::status(&mounted).into_iter().collect())?;
+    }
+    std::thread::spawn(move || {
+        while signals.wait().is_ok() {
+            tracing::info!("unmounting; files that are open go on working until they are closed");
+            detach(&path, &number).unwrap_or_else(|error| tracing::error!("{error:#}"));
+        }
+    });
+    let _ = sd_notify::notify(false, &[sd_notify::NotifyState::Ready]);
+    Ok((supervisor, warnings))
+}
+
+pub fn unmount_when_orphaned(path: &Path, device_number: &str) -> anyhow::Result<()> {
+    let _ = std::io::stdin().read(&mut [0]);
+    detach(path, device_number)
+}
+
+/// Leaves alone any later mount on the same directory.
+fn detach(path: &Path, device_number: &str) -> anyhow::Result<()> {
+    let is_ours = mounts::at(path).is_some_and(|mounted| mounted.device_number == device_number);
+    if is_ours { kernel::unmount(path, Unmount::Lazy) } else { Ok(()) }
+}

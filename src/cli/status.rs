@@ -1,0 +1,138 @@
+//! `weightfs status`.
+
+use std::io::IsTerminal;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::output::{self, percent};
+use crate::daemon::{control, mounts};
+use crate::status::Status;
+use crate::text::{printable, rate, size};
+
+/// Shards shown for each model while watching, unfinished ones first.
+const SHARDS_SHOWN: usize = 16;
+
+/// Show what a mount is doing
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  weightfs status\n  weightfs status /mnt/llama --watch\n  weightfs status /mnt/llama --json"
+)]
+pub struct Arguments {
+    /// A path on the mount [default: all mounts]
+    directory: Option<PathBuf>,
+    /// Print JSON: an object for one mount, a list for all, and one line for each update of --watch
+    #[arg(long)]
+    json: bool,
+    /// Update twice a second, and show each shard
+    #[arg(short, long)]
+    watch: bool,
+}
+
+pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
+    let mut wait_before = None;
+    loop {
+        let statuses = match &arguments.directory {
+            Some(path) => vec![control::status(&mounts::containing(path)?)?],
+            None => all_statuses(),
+        };
+        if arguments.json {
+            let value = if arguments.directory.is_some() {
+                serde_json::to_value(&statuses[0])
+            } else {
+                serde_json::to_value(&statuses)
+            }?;
+            if arguments.watch { say!("{value}") } else { output::json(&value)? }
+        } else {
+            if arguments.watch {
+                say!("{}", if std::io::stdout().is_terminal() { "\x1b[H\x1b[2J" } else { "" });
+            }
+            statuses.iter().for_each(|status| show(status, arguments.watch));
+            let wait: f64 = statuses.iter().map(|status| status.counters.reader_wait_seconds).sum();
+            wait_before
+                .replace(wait)
+                .inspect(|before| say!("readers waited {:.2} s since the last update", wait - before));
+            if statuses.is_empty() {
+                say!("no weightfs mounts");
+            }
+        }
+        if !arguments.watch {
+            return Ok(());
+        }
+        std::thread::sleep(Duration::from_millis(500));
+    }
+}
+
+fn all_statuses() -> Vec<Status> {
+    let (mut all, mut seen) = (mounts::all(), std::collections::HashSet::new());
+    all.retain(|mounted| seen.insert(mounted.device_number.clone()));
+    let complain = |error: anyhow::Error| output::complain(&printable(&format!("{error:#}")));
+    all.iter().filter_map(|mounted| control::status(mounted).map_err(complain).ok()).collect()
+}
+
+fn show(status: &Status, with_shards: bool) {
+    let Status { cache, counters, .. } = status;
+    let field = |name: &str, value: String| say!("  {name:12} {}", printable(&value));
+    say!("{} on {}", printable(&status.source), printable(&status.mount_point.to_string_lossy()));
+    field(
+        "process",
+        format!(
+            "{} (weightfs {}, {} restarts, {} open files)",
+            status.pid, status.version, status.restarts, status.open_files
+        ),
+    );
+    field(
+        "passthrough",
+        status.passthrough_off_reason.as_ref().map_or("on".to_owned(), |reason| format!("off: {reason}")),
+    );
+    field(
+        "cache",
+        format!("{} of {} in {}", size(cache.used_bytes), size(cache.limit_bytes), cache.directory.display()),
+    );
+    field(
+        "fetched",
+        format!(
+            "{} in {} requests, now {}",
+            size(counters.fetched_bytes),
+            counters.requests,
+            rate(status.link_bytes_per_second as f64)
+        ),
+    );
+    field(
+        "served",
+        format!(
+            "{} by FUSE reads, and {} opens by passthrough",
+            size(counters.served_bytes),
+            counters.passthrough_opens
+        ),
+    );
+    field("waited", format!("{:.2} s, summed over readers", counters.reader_wait_seconds));
+    if status.writable {
+        field("uploaded", size(counters.uploaded_bytes));
+    }
+    status.last_store_error.clone().into_iter().for_each(|error| field("last error", error));
+    for model in &status.models {
+        field(
+            "model",
+            format!(
+                "{}: {} of {} cached, {} fetched in {:.1} s",
+                model.name,
+                percent(model.cached_bytes, model.bytes),
+                size(model.bytes),
+                size(model.fetched_bytes),
+                model.seconds
+            ),
+        );
+        let mut shards: Vec<_> = model.shards.iter().filter(|_| with_shards).collect();
+        shards.sort_by_key(|shard| shard.cached_bytes == shard.bytes);
+        for shard in shards.iter().take(SHARDS_SHOWN) {
+            let bar = "#".repeat((shard.cached_bytes.min(shard.bytes) * 20 / shard.bytes.max(1)) as usize);
+            field("", format!("[{bar:20}] {:>4} {}", percent(shard.cached_bytes, shard.bytes), shard.path));
+        }
+    }
+    for save in &status.failed_saves {
+        field(
+            "FAILED SAVE",
+            format!("{}: {}; its {} are in {}", save.url, save.reason, size(save.bytes), save.staged_file.display()),
+        );
+    }
+}

@@ -1,0 +1,55 @@
+//! A command's subject: an `s3://` URL, or a path on a mount, which stands for one with that mount's settings.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Context;
+
+use crate::config::MountConfig;
+use crate::daemon::{control, mounts};
+use crate::options::{CacheOptions, StoreOptions};
+use crate::store::Source;
+
+pub struct Target {
+    /// Its source has no prefix.
+    pub config: MountConfig,
+    /// A key, or a prefix without its last slash.
+    pub path: String,
+}
+
+impl Target {
+    pub fn resolve(text: &str, store: &StoreOptions, cache: &CacheOptions) -> anyhow::Result<Self> {
+        let (mut config, inside) = if text.contains("://") {
+            let source: Source = text.parse().map_err(anyhow::Error::msg)?;
+            let (store, cache, read_timeout) = (store.resolve(source)?, cache.resolve()?, Duration::from_secs(120));
+            (MountConfig { store, cache, read_timeout, ..MountConfig::default() }, String::new())
+        } else {
+            let path = mounts::resolve(Path::new(text));
+            let mounted = mounts::containing(&path).context("give an s3:// URL or a path on a mount")?;
+            let inside = mounted.root.join(path.strip_prefix(&mounted.path)?);
+            (control::config(&mounted)?, inside.to_string_lossy().trim_matches('/').to_owned())
+        };
+        let path = format!("{}{inside}", std::mem::take(&mut config.store.source.prefix));
+        Ok(Self { config, path: path.trim_end_matches('/').to_owned() })
+    }
+
+    pub fn url(&self) -> String {
+        format!("{}{}", self.config.store.source, self.path)
+    }
+
+    /// Fails within seconds if the store cannot be used, where a read would go on trying for minutes.
+    pub async fn connect(&self) -> anyhow::Result<std::sync::Arc<crate::fetch::Fetcher>> {
+        let fetcher = MountConfig { offline: false, ..self.config.clone() }.start_fetcher().await?;
+        fetcher.store.check(&self.path).await?;
+        Ok(fetcher)
+    }
+}
+
+/// Runs `work` as a task, which may block in place.
+pub fn run_async<T: Send + 'static>(
+    work: impl Future<Output = anyhow::Result<T>> + Send + 'static,
+) -> anyhow::Result<T> {
+    crate::sys::tune_process();
+    let runtime = Box::leak(Box::new(tokio::runtime::Runtime::new()?));
+    runtime.block_on(runtime.spawn(work))?
+}

@@ -1,0 +1,124 @@
+//! Everything that defines a mount. It is handed to each serving process, which may be a newer program, so fields
+//! are only ever added.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use serde::{Deserialize, Serialize};
+use weightfs_cache::Cache;
+
+use crate::fetch::{FetchConfig, Fetcher};
+use crate::logging::LogConfig;
+use crate::store::{Store, StoreConfig};
+use crate::{memory, prefetch};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct MountConfig {
+    pub store: StoreConfig,
+    pub mount_point: PathBuf,
+    pub cache: CacheConfig,
+    pub metadata_ttl: Duration,
+    pub read_timeout: Duration,
+    pub prefetch: prefetch::Mode,
+    pub memory_target: Option<u64>,
+    /// Bytes a second.
+    pub rate_limit: Option<f64>,
+    pub offline: bool,
+    pub no_passthrough: bool,
+    /// Behaves as on a kernel that cannot resend requests.
+    pub no_resend: bool,
+    pub no_exec: bool,
+    pub audience: Audience,
+    pub uid: u32,
+    pub gid: u32,
+    pub file_mode: u16,
+    pub dir_mode: u16,
+    pub rights: Rights,
+    /// A Kubernetes volume: the cache is shared with other tenants, and something else holds the connection.
+    pub is_volume: bool,
+    /// Caches the model at the root from the start.
+    pub warm: bool,
+    pub log: LogConfig,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CacheConfig {
+    pub directory: PathBuf,
+    pub limit: Option<u64>,
+}
+
+/// Who may use the mount besides its owner.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Audience {
+    Nobody,
+    Root,
+    Everyone,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Rights {
+    pub create: bool,
+    /// Replacing a whole object.
+    pub overwrite: bool,
+    pub delete: bool,
+    /// Renaming, and changing part of an object.
+    pub edit: bool,
+}
+
+impl Rights {
+    pub fn new(writable: bool, allow_overwrite: bool, allow_delete: bool) -> Self {
+        let (overwrite, delete) = (writable || allow_overwrite, writable || allow_delete);
+        Self { create: overwrite || delete, overwrite, delete, edit: writable }
+    }
+}
+
+impl Default for MountConfig {
+    fn default() -> Self {
+        Self {
+            store: StoreConfig::default(),
+            mount_point: PathBuf::new(),
+            cache: CacheConfig::default(),
+            metadata_ttl: Duration::from_secs(60),
+            read_timeout: Duration::from_secs(120),
+            prefetch: prefetch::Mode::Auto,
+            memory_target: None,
+            rate_limit: None,
+            offline: false,
+            no_passthrough: false,
+            no_resend: false,
+            no_exec: false,
+            audience: Audience::Nobody,
+            uid: nix::unistd::getuid().as_raw(),
+            gid: nix::unistd::getgid().as_raw(),
+            file_mode: 0o644,
+            dir_mode: 0o755,
+            rights: Rights::default(),
+            is_volume: false,
+            warm: false,
+            log: LogConfig::default(),
+        }
+    }
+}
+
+impl CacheConfig {
+    pub fn open(&self) -> anyhow::Result<Cache> {
+        let advice =
+            || format!("cannot use {:?} as the cache; choose a directory of your own with --cache", self.directory);
+        Cache::open(&self.directory, self.limit).with_context(advice)
+    }
+}
+
+impl MountConfig {
+    /// Opens the cache and prepares the store's client. Nothing is sent to the store.
+    pub async fn start_fetcher(&self) -> anyhow::Result<Arc<Fetcher>> {
+        let memory_target = self.memory_target.unwrap_or_else(memory::default_target);
+        let Self { read_timeout, offline, rate_limit, .. } = *self;
+        let config = FetchConfig { memory_target, read_timeout, offline, rate_limit };
+        Ok(Fetcher::start(Store::new(self.store.clone()).await?, self.cache.open()?, config)?)
+    }
+}

@@ -1,0 +1,112 @@
+//! Prometheus metrics. The only label is the mount point, so the number of series is bounded by the mounts.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
+
+use anyhow::Context;
+use bytes::Bytes;
+use http_body_util::Full;
+use hyper_util::rt::TokioIo;
+use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge};
+use prometheus_client::registry::Registry;
+
+use crate::status::Status;
+use crate::text::printable;
+
+type Metric = (&'static str, &'static str, fn(&Status) -> f64);
+
+const COUNTERS: &[Metric] = &[
+    ("fetched_bytes", "Bytes read from the store", |s| s.counters.fetched_bytes as f64),
+    ("served_bytes", "Bytes served by FUSE reads", |s| s.counters.served_bytes as f64),
+    ("uploaded_bytes", "Bytes saved to the store", |s| s.counters.uploaded_bytes as f64),
+    ("passthrough_opens", "Opens that got passthrough", |s| s.counters.passthrough_opens as f64),
+    ("store_requests", "Reads and listings sent to the store", |s| s.counters.requests as f64),
+    ("store_retries", "Reads from the store that failed and were repeated", |s| s.counters.retries as f64),
+    ("store_hedges", "Second requests raced against slow ones", |s| s.counters.hedges as f64),
+    ("read_errors", "Reads that ended in an error", |s| s.counters.read_errors as f64),
+    ("reader_wait_seconds", "Time that reads and opens waited for the store", |s| s.counters.reader_wait_seconds),
+    ("restarts", "Serving processes started after the first", |s| s.restarts as f64),
+];
+const GAUGES: &[Metric] = &[
+    ("cache_used_bytes", "Bytes in the cache, from all who share it", |s| s.cache.used_bytes as f64),
+    ("cache_limit_bytes", "The cache's limit", |s| s.cache.limit_bytes as f64),
+    ("passthrough", "1 if passthrough is on", |s| s.passthrough.into()),
+    ("open_files", "Open files", |s| s.open_files as f64),
+    ("failed_saves", "Files whose bytes did not reach the bucket", |s| s.failed_saves.len() as f64),
+];
+
+fn render(statuses: &[Status]) -> String {
+    let mut registry = Registry::with_prefix("weightfs");
+    // The encoder writes label values as they are.
+    let escaped = |s: &Status| printable(&s.mount_point.to_string_lossy()).replace('\\', "\\\\").replace('"', "\\\"");
+    for (name, help, value) in COUNTERS {
+        let family = Family::<[(&str, String); 1], Counter<f64, AtomicU64>>::default();
+        statuses
+            .iter()
+            .for_each(|status| _ = family.get_or_create(&[("mount", escaped(status))]).inc_by(value(status)));
+        registry.register(*name, *help, family);
+    }
+    for (name, help, value) in GAUGES {
+        let family = Family::<[(&str, String); 1], Gauge<f64, AtomicU64>>::default();
+        statuses.iter().for_each(|status| _ = family.get_or_create(&[("mount", escaped(status))]).set(value(status)));
+        registry.register(*name, *help, family);
+    }
+    let mut text = String::new();
+    let _ = prometheus_client::encoding::text::encode(&mut text, &registry);
+    text
+}
+
+pub fn bind(address: SocketAddr) -> anyhow::Result<std::net::TcpListener> {
+    std::net::TcpListener::bind(address)
+        .with_context(|| format!("cannot listen on {address}; choose another --metrics-address"))
+}
+
+/// Answers `/metrics` and `/healthz` on a thread of its own.
+pub fn serve(
+    listener: std::net::TcpListener,
+    statuses: impl Fn() -> Vec<Status> + Send + Sync + 'static,
+) -> anyhow::Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().max_blocking_threads(1).enable_all().build()?;
+    listener.set_nonblocking(true)?;
+    let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
+    let statuses = Arc::new(statuses);
+    let service = hyper::service::service_fn(move |request: http::Request<hyper::body::Incoming>| {
+        let statuses = statuses.clone();
+        async move {
+            let (code, text) = match request.uri().path() {
+                "/metrics" => (200, tokio::task::spawn_blocking(move || render(&statuses())).await.unwrap_or_default()),
+                "/healthz" => (200, "ok\n".to_owned()),
+                _ => (404, "try /metrics\n".to_owned()),
+            };
+            let kind = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+            http::Response::builder().status(code).header("content-type", kind).body(Full::new(Bytes::from(text)))
+        }
+    });
+    let accept = async move {
+        let clients = Arc::new(tokio::sync::Semaphore::new(64));
+        while let Ok(permit) = clients.clone().acquire_owned().await {
+            let Ok((stream, _)) = listener.accept().await else { continue };
+            let connection = hyper::server::conn::http1::Builder::new()
+                .keep_alive(false)
+                .serve_connection(TokioIo::new(stream), service.clone());
+            tokio::spawn(async move {
+                (tokio::time::timeout(Duration::from_secs(15), connection).await.is_ok(), drop(permit))
+            });
+        }
+    };
+    std::thread::Builder::new().name("metrics".into()).spawn(move || runtime.block_on(accept))?;
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mount_point_cannot_break_out_of_its_label() {
+        let text = render(&[Status { mount_point: "/a\"} 1\nb\\".into(), restarts: 2, ..Status::default() }]);
+        assert!(text.contains(r#"weightfs_restarts_total{mount="/a\"} 1\\nb\\"} 2.0"#), "{text}");
+    }
+}

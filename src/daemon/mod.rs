@@ -1,0 +1,12 @@
+//! The processes of a mount. A supervisor holds the kernel connection, and a serving process, which can be killed
+//! and replaced at any moment, answers on it.
+
+pub mod channel;
+pub mod control;
+pub mod kernel;
+pub mod metrics;
+pub mod mounts;
+mod supervisor;
+pub mod worker;
+
+pub use supervisor::{Connection, Program, Supervisor};

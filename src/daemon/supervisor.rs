@@ -1,0 +1,234 @@
+//! Holding the kernel connection, and keeping a serving process on it.
+
+use std::fs::File;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::net::UnixListener;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, anyhow, bail};
+
+use super::channel::{self, Channel, Order, Report};
+use super::kernel::{self, Unmount};
+use super::{control, mounts};
+use crate::config::MountConfig;
+use crate::journal::Journal;
+
+const START_LIMIT: Duration = Duration::from_secs(30);
+const STOP_LIMIT: Duration = Duration::from_secs(8);
+/// This many serving processes in a row that answer nothing end the mount.
+const SILENT_STARTS: u32 = 5;
+
+/// What must be held for a mount to outlive its processes.
+pub struct Connection {
+    pub device: OwnedFd,
+    pub journal: OwnedFd,
+    pub device_number: String,
+}
+
+/// The program that serves: where it is installed, and the file that was there when it last started well.
+pub struct Program {
+    pub path: PathBuf,
+    file: File,
+}
+
+impl Program {
+    pub fn current() -> std::io::Result<Self> {
+        // An upgrade may repoint a symbolic link, so the name that we were called by is kept unresolved.
+        let (called, actual) =
+            (PathBuf::from(std::env::args_os().next().unwrap_or_default()), std::env::current_exe()?);
+        let search = std::env::var_os("PATH").unwrap_or_default();
+        let mut candidates =
+            std::env::split_paths(&search).map(|directory| directory.join(&called)).chain([called.clone()]);
+        let path = candidates.find(|candidate| candidate.canonicalize().is_ok_and(|found| found == actual));
+        Ok(Self { path: std::path::absolute(path.unwrap_or(actual))?, file: File::open("/proc/self/exe")? })
+    }
+
+    fn installed(path: &Path) -> anyhow::Result<Self> {
+        Ok(Self { path: path.to_owned(), file: File::open(path).with_context(|| format!("cannot read {path:?}"))? })
+    }
+}
+
+struct Worker {
+    process: Option<Child>,
+    channel: Channel,
+    has_answered: bool,
+}
+
+impl Worker {
+    /// Starts a process and has it do everything that can fail, while its predecessor still serves.
+    fn prepare(
+        program: &Program,
+        config: &MountConfig,
+        journal: &OwnedFd,
+        is_first: bool,
+    ) -> anyhow::Result<(Self, Vec<String>)> {
+        let (channel, theirs) = Channel::pair()?;
+        let mut command = Command::new(format!("/proc/self/fd/{}", program.file.as_raw_fd()));
+        let process = command.arg0("weightfs").arg("serve").current_dir("/").stdin(theirs).spawn();
+        drop(command);
+        let worker = Self {
+            process: Some(process.with_context(|| format!("cannot run {:?}", program.path))?),
+            channel,
+            has_answered: false,
+        };
+        let _ = worker.channel.send(&Order::Prepare { config: Box::new(config.clone()), is_first }, &[journal.as_fd()]);
+        let Report::Ready { warnings } = worker.await_report()? else { bail!("the serving process spoke out of turn") };
+        Ok((worker, warnings))
+    }
+
+    fn serve(self, connection: &Connection, restarts: u64) -> anyhow::Result<Self> {
+        let order = Order::Serve { device_number: connection.device_number.clone(), restarts };
+        self.channel.send(&order, &[connection.device.as_fd()])?;
+        self.await_report().map(|_| self)
+    }
+
+    fn await_report(&self) -> anyhow::Result<Report> {
+        match self.channel.receive(Some(START_LIMIT)).context("the serving process does not answer")? {
+            Some((Report::Failed(reason), _)) => Err(anyhow!(reason)),
+            Some((report, _)) => Ok(report),
+            None => bail!("the serving process ended as it started"),
+        }
+    }
+
+    /// Its descriptors closing is the sign: the process itself can linger in the kernel until its successor runs.
+    fn await_end(&self, limit: Duration) {
+        let start = Instant::now();
+        while start.elapsed() < limit && !matches!(self.channel.receive::<Report>(Some(limit)), Ok(None)) {}
+    }
+
+    fn pid(&self) -> u32 {
+        self.process.as_ref().map_or(0, Child::id)
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        if let Some(mut process) = self.process.take() {
+            let _ = process.kill();
+            self.await_end(STOP_LIMIT);
+            std::thread::spawn(move || process.wait());
+        }
+    }
+}
+
+pub struct Supervisor {
+    config: MountConfig,
+    program: Program,
+    pub connection: Connection,
+    listener: Option<UnixListener>,
+    worker: Option<Worker>,
+    restarts: u64,
+    silent_starts: u32,
+}
+
+impl Supervisor {
+    /// Returns once the mount answers, with any warnings. On failure nothing is left mounted.
+    pub fn mount(config: MountConfig) -> anyhow::Result<(Self, Vec<String>)> {
+        let (path, program, journal) = (config.mount_point.clone(), Program::current()?, Journal::create()?);
+        kernel::open_device()?;
+        kernel::prepare_mount_point(&path)?;
+        let (worker, warnings) = Worker::prepare(&program, &config, &journal, true)?;
+        let device = kernel::mount(&config)?;
+        let start = || {
+            let device_number = mounts::at(&path).context("the new mount has disappeared")?.device_number;
+            let mut supervisor = Self::new(config, program, Connection { device, journal, device_number });
+            supervisor.worker = Some(worker.serve(&supervisor.connection, 0)?);
+            Ok((supervisor, warnings))
+        };
+        start().inspect_err(|_: &anyhow::Error| drop(kernel::unmount(&path, Unmount::Dead)))
+    }
+
+    /// Adopts a connection that another supervisor had. [`Self::run`] starts to serve it.
+    pub fn resume(config: MountConfig, connection: Connection) -> anyhow::Result<Self> {
+        Ok(Self::new(config, Program::current()?, connection))
+    }
+
+    fn new(config: MountConfig, program: Program, connection: Connection) -> Self {
+        let listener = control::listen(&connection.device_number);
+        let listener = listener.inspect_err(|error| tracing::warn!("status and restart will not work: {error}")).ok();
+        Self { config, program, connection, listener, worker: None, restarts: 0, silent_starts: 0 }
+    }
+
+    /// Returns when the mount has ended. After an error, dropping the connection fails every read.
+    pub fn run(mut self) -> anyhow::Result<()> {
+        loop {
+            let Some(worker) = &mut self.worker else {
+                if kernel::has_ended(self.connection.device.as_fd()) {
+                    return Ok(());
+                }
+                self.revive()?;
+                continue;
+            };
+            let watched: Vec<_> =
+                [worker.channel.0.as_fd()].into_iter().chain(self.listener.as_ref().map(AsFd::as_fd)).collect();
+            if channel::readable(&watched, None)?.first() != Some(&0) {
+                self.serve_client();
+                continue;
+            }
+            match worker.channel.receive(None) {
+                Ok(Some((Report::Answered, _))) => (worker.has_answered, self.silent_starts) = (true, 0),
+                Ok(Some(_)) => {}
+                Err(error) if error.kind() == std::io::ErrorKind::InvalidData => {}
+                Ok(None) | Err(_) => {
+                    if !kernel::has_ended(self.connection.device.as_fd()) {
+                        tracing::warn!(pid = worker.pid(), "the serving process died; starting another");
+                    }
+                    self.silent_starts += u32::from(!worker.has_answered);
+                    self.worker = None;
+                }
+            }
+        }
+    }
+
+    fn revive(&mut self) -> anyhow::Result<()> {
+        if self.silent_starts >= SILENT_STARTS {
+            let path = &self.config.mount_point;
+            bail!(
+                "giving up on {path:?}: {SILENT_STARTS} serving processes in a row answered no request; reads now fail until it is mounted again"
+            );
+        }
+        std::thread::sleep(Duration::from_millis(50) * ((1 << self.silent_starts) - 1));
+        self.restarts += 1;
+        let prepared = Worker::prepare(&self.program, &self.config, &self.connection.journal, false);
+        match prepared.and_then(|(worker, _)| worker.serve(&self.connection, self.restarts)) {
+            Ok(worker) => self.worker = Some(worker),
+            Err(error) => {
+                tracing::error!("cannot start a serving process: {error:#}");
+                self.silent_starts += 1;
+            }
+        }
+        Ok(())
+    }
+
+    fn serve_client(&mut self) {
+        let Some((command, client)) = self.listener.as_ref().and_then(control::accept) else { return };
+        match &*command {
+            "status" => {
+                self.worker.iter().for_each(|worker| drop(worker.channel.send(&Order::Status, &[client.as_fd()])))
+            }
+            "config" => control::answer(&client, Ok(&self.config)),
+            "restart" => control::answer(&client, self.restart().map_err(|error| format!("{error:#}"))),
+            _ => {
+                control::answer(&client, Err::<(), _>("the mount's supervisor is too old for this command".to_owned()))
+            }
+        }
+    }
+
+    fn restart(&mut self) -> anyhow::Result<u32> {
+        let kept = "the installed program cannot take over, so the old one goes on serving";
+        let program = Program::installed(&self.program.path).context(kept)?;
+        let (successor, _) = Worker::prepare(&program, &self.config, &self.connection.journal, false).context(kept)?;
+        if let Some(old) = self.worker.take() {
+            let _ = old.channel.send(&Order::Stop, &[]);
+            old.await_end(STOP_LIMIT);
+        }
+        self.restarts += 1;
+        let pid = self.worker.insert(successor.serve(&self.connection, self.restarts).context(kept)?).pid();
+        tracing::info!(pid, program = ?program.path, "handed over");
+        self.program = program;
+        Ok(pid)
+    }
+}

@@ -1,0 +1,134 @@
+//! The serving process.
+
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail};
+use nix::sys::signal::{SigSet, Signal};
+
+use super::channel::{Channel, Order, Report};
+use super::control;
+use crate::config::MountConfig;
+use crate::fetch::Fetcher;
+use crate::fuse::{Fs, Session};
+use crate::journal::Journal;
+use crate::load::warm;
+use crate::status::Status;
+use crate::store::Access;
+use crate::{logging, sys};
+
+/// How long a planned handover waits for requests that the kernel cannot resend.
+const DRAIN: Duration = Duration::from_secs(5);
+
+/// Takes its orders from the socket on standard input, and ends the process when the mount ends.
+pub fn run() -> anyhow::Result<()> {
+    // A signal to the whole process group is the supervisor's to act on.
+    SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]).thread_block()?;
+    nix::sys::prctl::set_name(c"weightfs")?;
+    sys::tune_process();
+    // A task that panics drops its reply, which fails a read. Dying instead has the request sent again.
+    std::panic::set_hook(Box::new(|panic| {
+        tracing::error!("{panic}");
+        std::process::abort();
+    }));
+    let channel = Arc::new(Channel(std::io::stdin().as_fd().try_clone_to_owned()?));
+    let outcome = serve(&channel);
+    if let Err(error) = &outcome {
+        let _ = channel.send(&Report::Failed(format!("{error:#}")), &[]);
+    }
+    std::process::exit(outcome.is_err().into())
+}
+
+fn serve(channel: &Arc<Channel>) -> anyhow::Result<()> {
+    let Some((Order::Prepare { config, is_first }, mut descriptors)) = channel.receive(None)? else {
+        bail!("no orders")
+    };
+    let journal = File::from(descriptors.pop().context("no journal")?);
+    logging::start(&config.log)?;
+    Journal::check(&journal)?;
+    let threads = std::thread::available_parallelism().map_or(2, |cores| cores.get().clamp(2, 32));
+    // Never dropped: that would cancel the tasks, and their replies would go out as errors.
+    let runtime =
+        Box::leak(Box::new(tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?));
+    let fetcher = runtime.block_on(config.start_fetcher())?;
+    let warnings = if is_first && !config.offline { runtime.block_on(check(&fetcher, &config))? } else { Vec::new() };
+    channel.send(&Report::Ready { warnings }, &[])?;
+
+    let Some((Order::Serve { device_number, restarts }, mut descriptors)) = channel.receive(None)? else {
+        return Ok(());
+    };
+    let (_context, reporter) = (runtime.enter(), channel.clone());
+    let answered = move || drop(reporter.send(&Report::Answered, &[]));
+    let connection = (descriptors.pop().context("no device")?, OwnedFd::from(journal));
+    let session = Session::take_over((*config).clone(), fetcher.clone(), connection, &device_number, answered)?;
+    channel.send(&Report::Serving, &[])?;
+    if config.warm {
+        runtime.spawn(warm_root(fetcher));
+    }
+    let (fs, its_fs, channel) = (session.fs.clone(), session.fs.clone(), channel.clone());
+    std::thread::Builder::new().name("orders".into()).spawn(move || obey(&channel, &its_fs, &config, restarts))?;
+    session.run()?;
+    runtime.block_on(runtime.spawn(async move { fs.shut_down().await }))?;
+    Ok(())
+}
+
+async fn check(fetcher: &Fetcher, config: &MountConfig) -> anyhow::Result<Vec<String>> {
+    let source = &config.store.source;
+    Ok(match fetcher.store.check("").await? {
+        Access::Listable => Vec::new(),
+        Access::Empty if config.rights.create => Vec::new(),
+        Access::Empty => vec![format!("{source} holds no objects; check the prefix")],
+        Access::ListingDenied => vec![format!("listing {source} is denied, so only paths that you know will open")],
+    })
+}
+
+async fn warm_root(fetcher: Arc<Fetcher>) {
+    let warm = async {
+        let files = warm::without_duplicates("", warm::files_of(&fetcher, "").await?);
+        let blobs: Vec<_> = files.iter().map(|version| fetcher.blob(version)).collect();
+        tokio::task::block_in_place(|| warm::ensure_room(&fetcher, &blobs))?;
+        warm::fill(&fetcher, &blobs, |_| ()).await?;
+        // Proved now, the rights hold even if the store is down when the pod starts.
+        for blob in &blobs {
+            fetcher.prove(blob).await?;
+        }
+        anyhow::Ok(())
+    };
+    match warm.await {
+        Ok(()) => tracing::info!(source = %fetcher.store.config().source, "the model is cached"),
+        Err(error) => tracing::warn!("cannot warm the model: {error:#}"),
+    }
+}
+
+fn obey(channel: &Channel, fs: &Arc<Fs>, config: &MountConfig, restarts: u64) {
+    let supervisor_pid = nix::unistd::getppid().as_raw() as u32;
+    loop {
+        match channel.receive(Some(Duration::from_millis(250))) {
+            Ok(Some((Order::Status, mut clients))) => {
+                let status = Status { restarts, supervisor_pid, ..fs.status() };
+                clients.pop().into_iter().for_each(|client| control::answer(&client.into(), Ok(&status)));
+            }
+            Ok(Some((Order::Stop, _))) => {
+                let start = Instant::now();
+                while !fs.can_resend() && fs.is_busy() && start.elapsed() < DRAIN {
+                    std::thread::sleep(Duration::from_micros(200));
+                }
+                fs.save_counters();
+                die();
+            }
+            // The driver's successor will start another, and two must never serve one connection.
+            Ok(None) if config.is_volume => die(),
+            Ok(None) => {
+                return tracing::warn!("the supervisor has gone; serving on, but with nobody to restart this process");
+            }
+            Ok(Some(_)) | Err(_) => fs.save_counters(),
+        }
+    }
+}
+
+/// Stops every thread at once, with no exit handler running beside them.
+fn die() {
+    let _ = nix::sys::signal::raise(Signal::SIGKILL);
+}

@@ -1,0 +1,320 @@
+//! From fuser's callbacks to [`Fs`]. Anything that may wait becomes a task, so these threads stay free.
+
+use std::ffi::OsStr;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use fuser::{
+    BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, Generation, INodeNo, KernelConfig, LockOwner, OpenFlags,
+    Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyOpen,
+    ReplyStatfs, ReplyWrite, Request, RequestId, TimeOrNow, WriteFlags,
+};
+
+use super::caller::Caller;
+use super::names::Answer;
+use super::{Fs, Result, session};
+use crate::namespace::MAX_NAME_LENGTH;
+use crate::sys;
+
+pub(super) struct Dispatcher(pub Arc<Fs>);
+
+impl Fs {
+    pub(super) fn spawn<F>(self: &Arc<Self>, request: &Request, work: impl FnOnce(Arc<Self>, Caller) -> F)
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        let (fs, caller) = (self.clone(), Caller::new(request));
+        self.pending.lock().insert(caller.request, caller.interrupt.clone());
+        let (id, work) = (caller.request, work(self.clone(), caller));
+        let answer = async move {
+            work.await;
+            fs.pending.lock().remove(&id);
+            fs.note_answer();
+        };
+        self.tasks.spawn_on(answer, &self.runtime);
+    }
+}
+
+fn reply_entry(reply: ReplyEntry, outcome: Result<Answer>) {
+    match outcome {
+        Ok(answer) => {
+            reply.entry_with_ttls(&answer.attributes_ttl, &answer.name_ttl, &answer.attributes, Generation(0))
+        }
+        Err(errno) => reply.error(errno),
+    }
+}
+
+fn reply_empty(reply: ReplyEmpty, outcome: Result<()>) {
+    match outcome {
+        Ok(()) => reply.ok(),
+        Err(errno) => reply.error(errno),
+    }
+}
+
+fn reply_attributes(reply: ReplyAttr, outcome: Result<(fuser::FileAttr, std::time::Duration)>) {
+    match outcome {
+        Ok((attributes, ttl)) => reply.attr(&ttl, &attributes),
+        Err(errno) => reply.error(errno),
+    }
+}
+
+fn reply_written(reply: ReplyWrite, length: usize, outcome: Result<()>) {
+    match outcome {
+        Ok(()) => reply.written(length as u32),
+        Err(errno) => reply.error(errno),
+    }
+}
+
+/// For work that is safe to drop halfway.
+async fn unless_killed<T>(caller: &Caller, work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::select! {
+        outcome = work => outcome,
+        () = caller.killed() => Err(Errno::EINTR),
+    }
+}
+
+impl Filesystem for Dispatcher {
+    fn init(&mut self, _: &Request, kernel: &mut KernelConfig) -> std::io::Result<()> {
+        session::negotiate(&self.0, kernel);
+        Ok(())
+    }
+
+    fn interrupt(&self, _: &Request, request: RequestId) -> Result<()> {
+        // Another thread may have the request and not have listed it yet. EAGAIN makes the kernel say it again.
+        self.0.pending.lock().get(&Caller::request_id(request.0)).map(|signal| signal.notify_one()).ok_or(Errno::EAGAIN)
+    }
+
+    fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let name = name.to_owned();
+        self.0.spawn(request, async move |fs, caller| {
+            reply_entry(reply, unless_killed(&caller, fs.lookup(&caller, parent.0, &name)).await);
+        });
+    }
+
+    fn forget(&self, _: &Request, node: INodeNo, lookups: u64) {
+        self.0.table.lock().forget(node.0, lookups);
+    }
+
+    fn getattr(&self, _: &Request, node: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        reply_attributes(reply, self.0.getattr(node.0));
+        self.0.note_answer();
+    }
+
+    /// Modes, owners and times are accepted and not kept, so that every file stays readable by the mount's users.
+    fn setattr(
+        &self,
+        request: &Request,
+        node: INodeNo,
+        _mode: Option<u32>,
+        _uid: Option<u32>,
+        _gid: Option<u32>,
+        size: Option<u64>,
+        _atime: Option<TimeOrNow>,
+        _mtime: Option<TimeOrNow>,
+        _ctime: Option<SystemTime>,
+        handle: Option<FileHandle>,
+        _crtime: Option<SystemTime>,
+        _chgtime: Option<SystemTime>,
+        _bkuptime: Option<SystemTime>,
+        _flags: Option<BsdFileFlags>,
+        _kill_suid_gid: bool,
+        reply: ReplyAttr,
+    ) {
+        self.0.spawn(request, async move |fs, caller| {
+            let outcome = match size {
+                Some(size) => fs.truncate(&caller, node.0, handle.map(|handle| handle.0), size).await,
+                None => fs.require(true),
+            };
+            reply_attributes(reply, outcome.and_then(|()| fs.getattr(node.0)));
+        });
+    }
+
+    fn open(&self, request: &Request, node: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
+        self.0.spawn(request, async move |fs, caller| match fs.open(&caller, node.0, flags.0).await {
+            Ok(opened) => match opened.backing {
+                Some(backing) => sys::reply_with_backing(reply, opened.handle, opened.flags, backing),
+                None => reply.opened(FileHandle(opened.handle), opened.flags),
+            },
+            Err(errno) => reply.error(errno),
+        });
+    }
+
+    fn read(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        offset: u64,
+        size: u32,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyData,
+    ) {
+        self.0.read(request, handle.0, offset..offset.saturating_add(size.into()), reply);
+    }
+
+    fn write(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        offset: u64,
+        data: &[u8],
+        _: WriteFlags,
+        _: OpenFlags,
+        owner: Option<LockOwner>,
+        reply: ReplyWrite,
+    ) {
+        let (draft, owner) = match self.0.draft_of(handle.0) {
+            Ok(draft) => (draft, owner.map(|owner| owner.0)),
+            Err(errno) => return reply.error(errno),
+        };
+        if let Ok(_turn) = draft.turn.try_read() {
+            reply_written(reply, data.len(), self.0.write(handle.0, &draft, owner, offset, data));
+            return self.0.note_answer();
+        }
+        let data = data.to_vec();
+        self.0.spawn(request, async move |fs, _| {
+            let _turn = draft.turn.read().await;
+            reply_written(reply, data.len(), fs.write(handle.0, &draft, owner, offset, &data));
+        });
+    }
+
+    fn flush(&self, request: &Request, _: INodeNo, handle: FileHandle, owner: LockOwner, reply: ReplyEmpty) {
+        self.0.spawn(request, async move |fs, caller| reply_empty(reply, fs.flush(&caller, handle.0, owner.0).await));
+    }
+
+    fn fsync(&self, request: &Request, _: INodeNo, handle: FileHandle, _: bool, reply: ReplyEmpty) {
+        self.0.spawn(request, async move |fs, _| reply_empty(reply, fs.fsync(handle.0).await));
+    }
+
+    fn release(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        _: bool,
+        reply: ReplyEmpty,
+    ) {
+        self.0.release(handle.0);
+        reply.ok();
+    }
+
+    fn opendir(&self, request: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+        reply.opened(FileHandle(Caller::request_id(request.request_id().0)), FopenFlags::empty());
+    }
+
+    fn readdir(&self, request: &Request, node: INodeNo, handle: FileHandle, offset: u64, mut reply: ReplyDirectory) {
+        self.0.spawn(request, async move |fs, caller| {
+            match unless_killed(&caller, fs.readdir(node.0, handle.0, offset, &mut reply)).await {
+                Ok(()) => reply.ok(),
+                Err(errno) => reply.error(errno),
+            }
+        });
+    }
+
+    fn releasedir(&self, _: &Request, _: INodeNo, handle: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
+        self.0.open_directories.lock().remove(&handle.0);
+        reply.ok();
+    }
+
+    fn fsyncdir(&self, _: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        reply.ok();
+    }
+
+    /// The room that a write has is the room on the staging disk.
+    fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
+        match nix::sys::statvfs::statvfs(&self.0.config.cache.directory) {
+            Ok(disk) => {
+                let (free, unit) = (disk.blocks_available(), disk.fragment_size() as u32);
+                reply.statfs(
+                    disk.blocks(),
+                    free,
+                    free,
+                    disk.files(),
+                    disk.files_available(),
+                    unit,
+                    MAX_NAME_LENGTH as u32,
+                    unit,
+                );
+            }
+            Err(_) => reply.statfs(0, 0, 0, 0, 0, 4096, MAX_NAME_LENGTH as u32, 4096),
+        }
+        self.0.note_answer();
+    }
+
+    fn create(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        _: u32,
+        _: u32,
+        _: i32,
+        _: bool,
+        _: Owner,
+        reply: ReplyCreate,
+    ) {
+        match self.0.create(&Caller::new(request), parent.0, name) {
+            Ok((answer, opened)) => {
+                reply.created(
+                    &answer.name_ttl,
+                    &answer.attributes,
+                    Generation(0),
+                    FileHandle(opened.handle),
+                    opened.flags,
+                );
+            }
+            Err(errno) => reply.error(errno),
+        }
+    }
+
+    fn mkdir(&self, _: &Request, parent: INodeNo, name: &OsStr, _: u32, _: u32, _: Owner, reply: ReplyEntry) {
+        reply_entry(reply, self.0.mkdir(parent.0, name));
+    }
+
+    fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let name = name.to_owned();
+        self.0.spawn(request, async move |fs, _| reply_empty(reply, fs.unlink(parent.0, &name).await));
+    }
+
+    fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let name = name.to_owned();
+        self.0.spawn(request, async move |fs, _| reply_empty(reply, fs.rmdir(parent.0, &name).await));
+    }
+
+    fn rename(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        new_parent: INodeNo,
+        new_name: &OsStr,
+        flags: RenameFlags,
+        _: Option<Owner>,
+        reply: ReplyEmpty,
+    ) {
+        match self.0.child_path(parent.0, name).and_then(|from| Ok((from, self.0.child_path(new_parent.0, new_name)?)))
+        {
+            Ok((from, to)) => self.0.spawn(request, async move |fs, caller| {
+                reply_empty(reply, fs.rename(&caller, &from, &to, flags).await)
+            }),
+            Err(errno) => reply.error(errno),
+        }
+    }
+
+    fn mknod(&self, _: &Request, _: INodeNo, _: &OsStr, _: u32, _: u32, _: u32, _: Owner, reply: ReplyEntry) {
+        reply.error(Errno::EPERM);
+    }
+
+    fn symlink(&self, _: &Request, _: INodeNo, _: &OsStr, _: &Path, _: Owner, reply: ReplyEntry) {
+        reply.error(Errno::EPERM);
+    }
+
+    fn link(&self, _: &Request, _: INodeNo, _: INodeNo, _: &OsStr, reply: ReplyEntry) {
+        reply.error(Errno::EPERM);
+    }
+}

@@ -1,0 +1,82 @@
+//! Answering READ: all the bytes asked for, or an error. A short answer would tell the kernel that the file ends.
+
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use fuser::{Errno, ReplyData};
+
+use super::caller::Caller;
+use super::{Fs, OpenFile, Result};
+use crate::store::ErrorKind;
+
+impl Fs {
+    pub(super) fn read(self: &Arc<Self>, request: &fuser::Request, handle: u64, bytes: Range<u64>, reply: ReplyData) {
+        let Ok(file) = self.open_file(handle) else {
+            return match self.read_draft(handle, bytes) {
+                Ok(data) => reply.data(&data),
+                Err(errno) => reply.error(errno),
+            };
+        };
+        let size = file.reader.blob.size();
+        let bytes = bytes.start.min(size)..bytes.end.min(size);
+        if bytes.is_empty() {
+            return reply.data(&[]);
+        }
+        file.reader.note_read(&bytes);
+        let mut reply = Some(reply);
+        if file.reader.blob.try_read(bytes.clone(), |data| self.serve(&mut reply, data)).is_some() {
+            return self.note_answer();
+        }
+        self.spawn(request, async move |fs, caller| {
+            let start = Instant::now();
+            let outcome = tokio::select! {
+                outcome = fs.read_slowly(&caller, &file, bytes, &mut reply) => outcome,
+                () = caller.killed() => Err(Errno::EINTR),
+            };
+            fs.fetcher.note_wait(start.elapsed());
+            outcome.err().zip(reply).into_iter().for_each(|(errno, reply)| reply.error(errno));
+        });
+    }
+
+    fn serve(&self, reply: &mut Option<ReplyData>, data: &[u8]) {
+        self.served_bytes.fetch_add(data.len() as u64, Ordering::Relaxed);
+        reply.take().into_iter().for_each(|reply| reply.data(data));
+    }
+
+    async fn read_slowly(
+        &self,
+        caller: &Caller,
+        file: &OpenFile,
+        bytes: Range<u64>,
+        reply: &mut Option<ReplyData>,
+    ) -> Result<()> {
+        // The kernel repeats a failed read once, which would double the timeout.
+        if file
+            .timed_out
+            .lock()
+            .is_some_and(|(thread, at)| thread == caller.thread && at.elapsed() < Duration::from_millis(100))
+        {
+            return Err(Errno::EIO);
+        }
+        let blob = &file.reader.blob;
+        let Err(error) = self.fetcher.read(blob, bytes, |data| self.serve(reply, data)).await else { return Ok(()) };
+        self.read_errors.fetch_add(1, Ordering::Relaxed);
+        tracing::error!(path = blob.version.path, "a read failed: {error}");
+        match error.kind {
+            ErrorKind::Changed => self.namespace.doubt(&blob.version.path).await,
+            ErrorKind::Transient => *file.timed_out.lock() = Some((caller.thread, Instant::now())),
+            _ => {}
+        }
+        Err(error.into())
+    }
+
+    fn read_draft(&self, handle: u64, bytes: Range<u64>) -> Result<Vec<u8>> {
+        let file = &self.draft_of(handle)?.file;
+        let mut data = vec![0; file.metadata()?.len().min(bytes.end).saturating_sub(bytes.start) as usize];
+        file.read_exact_at(&mut data, bytes.start)?;
+        Ok(data)
+    }
+}

@@ -1,0 +1,23 @@
+//! The parts of the weightfs program. This library exists for its tests and fuzz targets, and promises no stability.
+#![doc(hidden)]
+
+pub mod catalog;
+pub mod cli;
+pub mod config;
+pub mod daemon;
+pub mod demo;
+pub mod fetch;
+pub mod format;
+pub mod fuse;
+pub mod journal;
+pub mod load;
+pub mod logging;
+pub mod memory;
+pub mod namespace;
+pub mod options;
+pub mod prefetch;
+pub mod status;
+pub mod store;
+pub mod sys;
+pub mod text;
+pub mod upload;

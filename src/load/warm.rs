@@ -1,0 +1,109 @@
+//! Caching a model ahead of its loader.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail, ensure};
+use futures::stream::{self, StreamExt, TryStreamExt};
+
+use crate::fetch::{Blob, Fetcher};
+use crate::format;
+use crate::prefetch::Priority;
+use crate::store::{ErrorKind, Store, Version};
+use crate::text::{self, below, join_path, split_path};
+
+const MAX_FILES: usize = 20_000;
+/// How long the cache may refuse blocks before it counts as full.
+const FULL_FOR: Duration = Duration::from_secs(5);
+
+/// The files at or below `path`. An index or a shard stands for its whole set.
+pub async fn files_of(fetcher: &Fetcher, path: &str) -> anyhow::Result<Vec<Arc<Version>>> {
+    let (store, limit) = (&fetcher.store, fetcher.config.read_timeout);
+    let inside = match store.list_all(&join_path(path, ""), MAX_FILES, limit).await {
+        Err(error) if error.kind == ErrorKind::Denied && !path.is_empty() => Vec::new(),
+        listed => listed?.with_context(|| format!("it holds over {MAX_FILES} files; name one model's folder"))?,
+    };
+    let files: Vec<_> = inside.into_iter().filter(|version| !version.path.ends_with('/')).map(Arc::new).collect();
+    if !files.is_empty() {
+        return Ok(files);
+    }
+    let named = existing(store, path, limit).await?.context("there is no such file or folder in the bucket")?;
+    let mut paths = format::shard_set(path).map(|set| set.paths()).unwrap_or_default();
+    if format::is_index(path) {
+        paths = super::header::read_index(fetcher, &fetcher.blob(&named)).await?.unwrap_or_default();
+    }
+    let others = paths.iter().filter(|other| *other != path).map(|other| existing(store, other, limit));
+    let others: Vec<_> = stream::iter(others.collect::<Vec<_>>()).buffered(32).try_collect().await?;
+    let mut files: Vec<_> = others.into_iter().flatten().chain([named]).collect();
+    files.sort_by(|a, b| a.path.cmp(&b.path));
+    Ok(files)
+}
+
+async fn existing(store: &Store, path: &str, limit: Duration) -> anyhow::Result<Option<Arc<Version>>> {
+    if path.is_empty() {
+        return Ok(None);
+    }
+    match store.head(path, limit).await {
+        Ok(version) => Ok(Some(Arc::new(version))),
+        Err(error) if error.kind == ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// A file's path as seen from the target `path`.
+pub fn relative<'v>(path: &str, version: &'v Version) -> &'v str {
+    below(path, &version.path).unwrap_or(split_path(&version.path).1)
+}
+
+/// Leaves out the weights that a loader would not pick.
+pub fn without_duplicates(path: &str, files: Vec<Arc<Version>>) -> Vec<Arc<Version>> {
+    let chosen = format::choose_weights(&files.iter().map(|version| relative(path, version)).collect::<Vec<_>>());
+    files.into_iter().zip(chosen).filter_map(|(version, chosen)| chosen.then_some(version)).collect()
+}
+
+/// Refuses files that cannot all be in the cache together with what is pinned.
+pub fn ensure_room(fetcher: &Fetcher, blobs: &[Arc<Blob>]) -> anyhow::Result<()> {
+    let (cache, total) = (&fetcher.cache, blobs.iter().map(|blob| blob.size()).sum::<u64>());
+    let pinned =
+        cache.list().into_iter().filter(|entry| entry.pinned && !blobs.iter().any(|blob| *blob.name == entry.name));
+    let room = cache.usage().limit.saturating_sub(pinned.map(|entry| entry.cached_bytes).sum());
+    let (total_text, room_text) = (text::size(total), text::size(room));
+    ensure!(
+        total <= room,
+        "it takes {total_text} and the cache has room for {room_text}; raise --max-cache-size, or unpin something"
+    );
+    Ok(())
+}
+
+/// Returns when every blob is whole on the disk. `progress` is told how many bytes are.
+pub async fn fill(fetcher: &Fetcher, blobs: &[Arc<Blob>], mut progress: impl FnMut(u64)) -> anyhow::Result<()> {
+    let (start, mut advanced, mut cached) = (Instant::now(), Instant::now(), 0);
+    let mut has_asked = false;
+    loop {
+        let now_cached = blobs.iter().map(|blob| blob.cached_bytes()).sum();
+        if std::mem::replace(&mut cached, now_cached) != now_cached {
+            advanced = Instant::now();
+        }
+        progress(cached);
+        let is_done = |blob: &Arc<Blob>| blob.is_complete() && blob.make_whole();
+        if blobs.iter().all(|blob| blob.is_complete()) && tokio::task::block_in_place(|| blobs.iter().all(is_done)) {
+            return Ok(());
+        }
+        for blob in blobs.iter().filter(|blob| !blob.is_complete()) {
+            if let Some(error) = blob.failure_since(start) {
+                return Err(error).with_context(|| format!("cannot read {}", blob.version.path));
+            }
+            if blob.is_bypassing_disk() && advanced.elapsed() > FULL_FOR {
+                bail!("the cache disk is full, or taken by models in use; free some space or choose another --cache");
+            }
+        }
+        // Asked for again whenever the queue runs dry, since blocks can be dropped or found damaged.
+        if !std::mem::replace(&mut has_asked, true) || fetcher.is_idle() {
+            for blob in blobs {
+                fetcher.forget_deliveries(blob);
+                fetcher.want(blob, 0..u64::MAX, Priority::Guess);
+            }
+        }
+        tokio::time::sleep(Duration::from_millis(25)).await;
+    }
+}

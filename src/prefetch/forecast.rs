@@ -1,0 +1,217 @@
+//! From the tensors touched so far to the ones that come next.
+//!
+//! Loaders take whole layers, and within a layer whole experts. They move between layers in the file's order or by
+//! number, either way, or at random. Guesses run ahead by a share of what has been touched, so a loader that
+//! stops early wastes little.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::units::{Layer, Unit};
+use super::{Fetch, MIB, Planner, Priority, Shard};
+
+/// Bounds the work for one touch.
+const LONGEST_WALK: usize = 2048;
+/// First pages fetched ahead for a loader that touches every tensor before it reads any.
+const HEADS_AHEAD: usize = 24;
+/// Changes of direction that show that there is no order.
+const SCATTER: u32 = 5;
+/// Neighbouring units touched in a row that show that no expert is being skipped.
+const DENSE_RUN: u32 = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Place {
+    pub shard: usize,
+    pub unit: usize,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Order {
+    #[default]
+    File,
+    FileReversed,
+    /// By layer number, in steps of this.
+    Number(i64),
+}
+
+#[derive(Default)]
+struct LayerState {
+    places: Vec<Place>,
+    touched: bool,
+    experts: BTreeSet<u32>,
+}
+
+#[derive(Default)]
+pub(super) struct Forecast {
+    layers: BTreeMap<Layer, LayerState>,
+    order: Order,
+    touched_bytes: u64,
+    last_touch: Option<Place>,
+    /// Where the last new layer, or tensor outside any layer, was entered.
+    last_entry: Option<Place>,
+    /// The last three layers entered, the latest first.
+    recent_layers: [Option<Layer>; 3],
+    last_step: i64,
+    went_forward: bool,
+    reversals: u32,
+    dense_run: u32,
+    all_experts: BTreeSet<u32>,
+}
+
+impl Forecast {
+    pub fn learn(&mut self, shard: usize, units: &[Unit]) {
+        for (unit, layer) in units.iter().enumerate().filter_map(|(index, unit)| Some((index, unit.layer?))) {
+            self.layers.entry(layer).or_default().places.push(Place { shard, unit });
+        }
+    }
+
+    /// An expert is expected where the two layers before the current one agree on it.
+    fn expects(&self, unit: &Unit) -> bool {
+        let Some(expert) = unit.expert else { return true };
+        let experts_of = |layer: &Option<Layer>| Some(&self.layers.get(&(*layer)?)?.experts).filter(|e| !e.is_empty());
+        let mut earlier = self.recent_layers[1..].iter().filter_map(experts_of).peekable();
+        experts_of(&unit.layer).is_some_and(|own| own.contains(&expert))
+            || if earlier.peek().is_some() { earlier.all(|e| e.contains(&expert)) } else { self.dense_run >= DENSE_RUN }
+    }
+
+    /// The units after `from` in `order`.
+    fn walk<'a>(&'a self, shards: &'a [Shard], from: Place, order: Order) -> Box<dyn Iterator<Item = Place> + 'a> {
+        let places = move |shard: usize| (0..shards[shard].units.len()).map(move |unit| Place { shard, unit });
+        match (order, self.recent_layers[0]) {
+            (Order::Number(step), Some(layer)) => {
+                let numbers = (1..).map_while(move |n| u32::try_from(i64::from(layer.number) + n * step).ok());
+                let layers = numbers.map_while(move |number| self.layers.get(&Layer { number, ..layer }));
+                Box::new(layers.flat_map(|layer| layer.places.iter().copied()))
+            }
+            (Order::FileReversed, _) => Box::new((0..from.unit).rev().map(move |unit| Place { unit, ..from })),
+            _ => {
+                let rest = (from.unit + 1..shards[from.shard].units.len()).map(move |unit| Place { unit, ..from });
+                Box::new(rest.chain((from.shard + 1..shards.len()).flat_map(places)))
+            }
+        }
+    }
+}
+
+impl Planner {
+    pub(super) fn touch(&mut self, place: Place, by_jump: bool) {
+        if self.unit(place).touched {
+            return;
+        }
+        let previous = self.forecast.last_touch.replace(place);
+        let is_adjacent = previous.is_some_and(|last| last.shard == place.shard && last.unit.abs_diff(place.unit) == 1);
+        self.forecast.dense_run = if is_adjacent { self.forecast.dense_run + 1 } else { 0 };
+        let Unit { layer, expert, .. } = *self.unit(place);
+        let is_entry = layer.is_none_or(|layer| self.forecast.layers.get(&layer).is_some_and(|state| !state.touched));
+        if is_entry {
+            self.note_entry(place, previous);
+        }
+        let shard = &mut self.shards[place.shard];
+        let unit = &mut shard.units[place.unit];
+        (unit.touched, unit.requested) = (true, true);
+        shard.touched += unit.size();
+        self.forecast.touched_bytes += unit.size();
+        self.plan.push(Fetch { shard: place.shard, bytes: unit.reach.clone(), priority: Priority::Soon });
+
+        if let Some(state) = layer.and_then(|layer| self.forecast.layers.get_mut(&layer)) {
+            state.touched = true;
+            if is_entry | expert.is_some_and(|expert| state.experts.insert(expert)) {
+                let siblings = state.places.clone();
+                self.request(
+                    siblings.into_iter().filter(|&sibling| self.forecast.expects(self.unit(sibling))).collect(),
+                );
+            }
+        }
+        let is_new_expert = expert.is_some_and(|expert| self.forecast.all_experts.insert(expert));
+        if self.forecast.reversals >= SCATTER && (is_new_expert || is_entry) {
+            self.request_scattered(place.shard);
+        }
+        self.look_ahead(place);
+        if by_jump && previous.is_some_and(|last| self.unit(last).bytes_read < self.unit(last).size() / 8) {
+            self.request_heads(place);
+        }
+    }
+
+    fn unit(&self, place: Place) -> &Unit {
+        &self.shards[place.shard].units[place.unit]
+    }
+
+    /// Works out which order explains the loader's arrival at a new layer.
+    fn note_entry(&mut self, place: Place, previous: Option<Place>) {
+        let (forecast, unit) = (&self.forecast, self.unit(place));
+        let is_fresh = |next: &Place| {
+            let next = self.unit(*next);
+            next.layer.map_or(!next.touched, |layer| !forecast.layers[&layer].touched)
+        };
+        let leads_here = |order| {
+            let next =
+                previous.and_then(|last| forecast.walk(&self.shards, last, order).take(LONGEST_WALK).find(is_fresh));
+            next.is_some_and(|next| next == place || unit.layer.is_some() && self.unit(next).layer == unit.layer)
+        };
+        let layers = unit.layer.zip(forecast.recent_layers[0]).filter(|(new, old)| new.family == old.family);
+        let step = layers.map(|(new, old)| i64::from(new.number) - i64::from(old.number));
+        let by_number = step.filter(|&step| step.abs() == 1 || step == forecast.last_step).map(Order::Number);
+        let order =
+            by_number.or_else(|| [Order::File, Order::FileReversed].into_iter().find(|&order| leads_here(order)));
+        let (layer, was_guessed) = (unit.layer, unit.requested);
+
+        let forecast = &mut self.forecast;
+        forecast.order = order.unwrap_or(forecast.order);
+        forecast.last_step = step.unwrap_or(0);
+        if let Some(last) = forecast.last_entry.replace(place).filter(|_| !was_guessed) {
+            forecast.reversals +=
+                u32::from(std::mem::replace(&mut forecast.went_forward, place > last) != (place > last));
+        }
+        if layer.is_some() {
+            forecast.recent_layers = [layer, forecast.recent_layers[0], forecast.recent_layers[1]];
+        }
+    }
+
+    fn look_ahead(&mut self, from: Place) {
+        let touched = self.forecast.touched_bytes;
+        let mut budget = (touched / 5).max(touched.min(self.rate / 12)).min(2 * self.rate).max(2 * MIB);
+        let ahead = self.forecast.walk(&self.shards, from, self.forecast.order).take(LONGEST_WALK);
+        let mut chosen = Vec::new();
+        for place in ahead.filter(|&place| !self.unit(place).touched && self.forecast.expects(self.unit(place))) {
+            let unit = self.unit(place);
+            if unit.size() > 2 * budget {
+                if !unit.requested {
+                    let bytes = unit.bytes.start..unit.bytes.start + budget;
+                    self.plan.push(Fetch { shard: place.shard, bytes, priority: Priority::Guess });
+                }
+                break;
+            }
+            budget = budget.saturating_sub(unit.size());
+            chosen.push(place);
+        }
+        self.request(chosen);
+    }
+
+    /// With no order to follow, everything in the file is expected, but for experts that nobody has asked for.
+    fn request_scattered(&mut self, shard: usize) {
+        let units = self.shards[shard].units.iter().enumerate();
+        let wanted =
+            units.filter(|(_, unit)| unit.expert.is_none_or(|expert| self.forecast.all_experts.contains(&expert)));
+        self.request(wanted.filter(|(_, unit)| !unit.requested).map(|(unit, _)| Place { shard, unit }).collect());
+    }
+
+    fn request_heads(&mut self, from: Place) {
+        let order = if self.forecast.order == Order::FileReversed { Order::FileReversed } else { Order::File };
+        let ahead = self.forecast.walk(&self.shards, from, order).take(HEADS_AHEAD);
+        let ahead = ahead.filter(|&place| place.shard == from.shard && self.forecast.expects(self.unit(place)));
+        for place in ahead.collect::<Vec<_>>() {
+            let unit = &mut self.shards[place.shard].units[place.unit];
+            if !unit.touched && !std::mem::replace(&mut unit.head_requested, true) {
+                let bytes = unit.bytes.start.saturating_sub(self.spill / 2)..unit.bytes.start + self.spill / 2;
+                self.plan.push(Fetch { shard: place.shard, bytes, priority: Priority::Urgent });
+            }
+        }
+    }
+
+    fn request(&mut self, places: Vec<Place>) {
+        for Place { shard, unit } in places {
+            let unit = &mut self.shards[shard].units[unit];
+            if !std::mem::replace(&mut unit.requested, true) {
+                self.plan.push(Fetch { shard, bytes: unit.reach.clone(), priority: Priority::Guess });
+            }
+        }
+    }
+}

@@ -1,0 +1,262 @@
+//! The planner: opens and reads of one model in, ranges to fetch out. It does no I/O and reads no clock.
+//!
+//! Reads become touches of tensors here. `forecast` turns touches into guesses.
+
+mod forecast;
+mod streams;
+#[cfg(test)]
+mod tests;
+mod units;
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use forecast::{Forecast, Place};
+use streams::Streams;
+pub use units::Tensors;
+use units::Unit;
+
+const MIB: u64 = 1 << 20;
+/// Reads that are kept until their file's header has been parsed.
+const MOST_EARLY_READS: usize = 256;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    /// Fetch the tensors that the loader's reads predict, and the whole model once they point to that
+    #[default]
+    Auto,
+    /// Fetch the whole model from the first open
+    Model,
+    /// Fetch touched and predicted tensors, never the whole model on suspicion
+    Tensor,
+    /// Fetch only the blocks that are read
+    Off,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Priority {
+    /// A reader is waiting for it.
+    Demand,
+    /// A reader is about to.
+    Urgent,
+    /// Part of a tensor that has been touched.
+    Soon,
+    Guess,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Fetch {
+    pub shard: usize,
+    pub bytes: Range<u64>,
+    pub priority: Priority,
+}
+
+#[derive(Default)]
+struct Shard {
+    shape: Shape,
+    size: u64,
+    units: Vec<Unit>,
+    streams: Streams,
+    early_reads: Vec<(Range<u64>, bool)>,
+    /// Bytes in units, and how many of them are touched. For a plain file, its size and the bytes read.
+    weight: u64,
+    touched: u64,
+    opened: bool,
+    whole: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Shape {
+    #[default]
+    Pending,
+    Plain,
+    Tensors,
+    /// Needs no plan, and may be read without our seeing it.
+    Cached,
+}
+
+pub struct Planner {
+    mode: Mode,
+    /// The kernel's readahead window. Reads spill this far past what a loader asked for.
+    spill: u64,
+    /// The link's, in bytes a second.
+    rate: u64,
+    shards: Vec<Shard>,
+    forecast: Forecast,
+    /// The loader takes whole shards, one after another.
+    sweeping: bool,
+    /// Until a read has to wait for the network, the cache evidently holds what this loader wants.
+    has_missed: bool,
+    plan: Vec<Fetch>,
+}
+
+impl Planner {
+    pub fn new(mode: Mode, shards: usize, spill: u64) -> Self {
+        let shards = (0..shards).map(|_| Shard::default()).collect();
+        let forecast = Forecast::default();
+        Self { mode, spill, rate: 600 * MIB, shards, forecast, sweeping: false, has_missed: false, plan: Vec::new() }
+    }
+
+    pub fn set_rate(&mut self, bytes_per_second: f64) {
+        self.rate = bytes_per_second as u64;
+    }
+
+    /// Gives a shard's size, and its tensors if it has a header.
+    pub fn describe(&mut self, index: usize, size: u64, tensors: Option<Tensors>) {
+        let shard = &mut self.shards[index];
+        if shard.shape != Shape::Pending {
+            return;
+        }
+        (shard.size, shard.units) = (size, tensors.map(Tensors::into_units).unwrap_or_default());
+        (shard.shape, shard.weight) = match shard.units.iter().map(Unit::size).sum() {
+            0 => (Shape::Plain, size),
+            weight => (Shape::Tensors, weight),
+        };
+        self.forecast.learn(index, &shard.units);
+        for (bytes, missed) in std::mem::take(&mut shard.early_reads) {
+            self.read(index, bytes, missed);
+        }
+    }
+
+    pub fn describe_as_cached(&mut self, index: usize, size: u64) {
+        let shard = &mut self.shards[index];
+        if shard.shape == Shape::Pending {
+            (shard.shape, shard.size) = (Shape::Cached, size);
+        }
+    }
+
+    pub fn open(&mut self, index: usize) {
+        self.shards[index].opened = true;
+        if self.mode == Mode::Model {
+            self.expect_whole_model(index);
+        } else if self.sweeping {
+            self.sweep_from(index);
+        }
+    }
+
+    /// Takes word from outside that the loader wants everything, starting with shard `first`.
+    pub fn expect_whole_model(&mut self, first: usize) {
+        if matches!(self.mode, Mode::Auto | Mode::Model) {
+            self.has_missed = true;
+            (first..self.shards.len()).chain(0..first).for_each(|index| self.request_shard(index));
+        }
+    }
+
+    /// Notes a read from the kernel. `missed` says that it has to wait for the network.
+    pub fn read(&mut self, index: usize, bytes: Range<u64>, missed: bool) {
+        if self.mode == Mode::Off || bytes.is_empty() {
+            return;
+        }
+        self.has_missed |= missed;
+        let shard = &mut self.shards[index];
+        match shard.shape {
+            Shape::Pending if shard.early_reads.len() < MOST_EARLY_READS => shard.early_reads.push((bytes, missed)),
+            Shape::Pending => {}
+            // A shard that was cached can have been evicted or damaged since.
+            Shape::Plain | Shape::Cached => self.read_plain(index, &bytes),
+            Shape::Tensors => self.read_tensors(index, &bytes, missed),
+        }
+    }
+
+    /// Whether all of a shard is on its way.
+    pub fn is_whole(&self, index: usize) -> bool {
+        self.shards[index].whole && self.has_missed
+    }
+
+    pub fn is_touched(&self, index: usize) -> bool {
+        self.shards[index].shape == Shape::Tensors && self.shards[index].touched > 0
+    }
+
+    pub fn take_plan(&mut self) -> Vec<Fetch> {
+        if self.has_missed {
+            return std::mem::take(&mut self.plan);
+        }
+        // Only what lies ahead of the reader will matter when it does miss.
+        if self.plan.len() > 4096 {
+            self.plan.drain(..2048);
+        }
+        Vec::new()
+    }
+
+    fn read_plain(&mut self, index: usize, bytes: &Range<u64>) {
+        let shard = &mut self.shards[index];
+        shard.touched += bytes.end - bytes.start;
+        let stream = shard.streams.note(bytes, 4 * MIB);
+        // One fault reads a whole window around itself, so only more than that shows a direction.
+        if stream.length > self.spill + self.spill / 4 {
+            let ahead = (stream.length * 8).clamp(4 * MIB, self.rate.max(64 * MIB));
+            let wanted = stream.requested_to.max(stream.end)..shard.size.min(stream.end + ahead);
+            if wanted.end > wanted.start + ahead / 8 || wanted.end == shard.size && !wanted.is_empty() {
+                stream.requested_to = wanted.end;
+                self.plan.push(Fetch { shard: index, bytes: wanted, priority: Priority::Soon });
+            }
+            self.consider_sweep(index);
+        }
+    }
+
+    fn read_tensors(&mut self, index: usize, bytes: &Range<u64>, missed: bool) {
+        let shard = &mut self.shards[index];
+        let length = bytes.end - bytes.start;
+        // The read of the header is no jump, even though it runs into the first tensor.
+        let run = shard.streams.note(bytes, 0).length;
+        let is_jump = run == length && bytes.start > 0;
+        let first = shard.units.partition_point(|unit| unit.bytes.end <= bytes.start);
+        let overlapping = shard.units[first..].iter_mut().take_while(|unit| unit.bytes.start < bytes.end);
+        let mut touches = Vec::new();
+        for (number, unit) in (first..).zip(overlapping) {
+            unit.bytes_read += bytes.end.min(unit.bytes.end) - bytes.start.max(unit.bytes.start);
+            // A fault reads around itself, so it shows in the tensor before as a read of its last part.
+            let is_aimed_at = bytes.start <= unit.bytes.start || bytes.end + self.spill / 2 < unit.bytes.end;
+            let is_deep = unit.bytes_read > self.spill * 5 / 2 || unit.bytes_read >= unit.size();
+            if !unit.touched && (is_jump && is_aimed_at || is_deep) {
+                touches.push((number, is_jump));
+            } else if unit.touched && missed && run > self.spill {
+                // The reader has overtaken the queue, or the kernel has dropped what was pushed.
+                let ahead = bytes.end..unit.reach.end.min(bytes.end + (run * 4).min(32 * MIB));
+                self.plan.push(Fetch { shard: index, bytes: ahead, priority: Priority::Urgent });
+            }
+        }
+        for (unit, by_jump) in touches {
+            // The first tensor's first page came with the header, so a loader's touch of it was invisible.
+            if unit == 1 && by_jump && self.shards[index].units[0].bytes_read > 0 {
+                self.touch(Place { shard: index, unit: 0 }, by_jump);
+            }
+            self.touch(Place { shard: index, unit }, by_jump);
+            self.consider_sweep(index);
+        }
+    }
+
+    fn consider_sweep(&mut self, index: usize) {
+        let is_covered = |shard: &Shard| shard.shape == Shape::Cached || shard.touched >= shard.weight / 10 * 9;
+        if self.shards[index].whole || !is_covered(&self.shards[index]) {
+            return;
+        }
+        self.request_shard(index);
+        let was_taken = |shard: &Shard| shard.opened && (shard.whole || is_covered(shard));
+        // A pipeline stage also covers whole shards, but it passes over others first.
+        if self.mode == Mode::Auto && self.shards[..index].iter().all(was_taken) {
+            self.sweeping = true;
+            self.sweep_from(index);
+        }
+    }
+
+    /// Keeps the link busy for two seconds past shard `index`, and further the more shards have been taken.
+    fn sweep_from(&mut self, index: usize) {
+        self.request_shard(index);
+        let taken: u64 = self.shards[..index].iter().map(|shard| shard.size).sum();
+        let mut budget = taken.max(2 * self.rate);
+        for next in index + 1..self.shards.len() {
+            self.request_shard(next);
+            let Some(left) = budget.checked_sub(self.shards[next].size.max(MIB)) else { break };
+            budget = left;
+        }
+    }
+
+    fn request_shard(&mut self, index: usize) {
+        if !std::mem::replace(&mut self.shards[index].whole, true) {
+            self.plan.push(Fetch { shard: index, bytes: 0..u64::MAX, priority: Priority::Guess });
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! What a mount says about itself. These are the fields of `weightfs status --json`: add, but never rename.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    pub mount_point: PathBuf,
+    pub source: String,
+    pub version: String,
+    /// The serving process.
+    pub pid: u32,
+    pub supervisor_pid: u32,
+    pub restarts: u64,
+    pub writable: bool,
+    pub passthrough: bool,
+    pub passthrough_off_reason: Option<String>,
+    pub cache: CacheStatus,
+    #[serde(flatten)]
+    pub counters: Counters,
+    pub link_bytes_per_second: u64,
+    pub open_files: u64,
+    /// Files that are registered with the kernel for passthrough.
+    pub backing_files: u64,
+    pub last_store_error: Option<String>,
+    pub models: Vec<ModelStatus>,
+    pub failed_saves: Vec<FailedSave>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CacheStatus {
+    pub directory: PathBuf,
+    pub used_bytes: u64,
+    pub limit_bytes: u64,
+}
+
+/// Totals since the mount was made, over all its serving processes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Counters {
+    pub fetched_bytes: u64,
+    /// Through FUSE reads. The kernel does not report what it reads by passthrough.
+    pub served_bytes: u64,
+    pub uploaded_bytes: u64,
+    pub passthrough_opens: u64,
+    pub requests: u64,
+    pub retries: u64,
+    pub hedges: u64,
+    pub read_errors: u64,
+    pub reader_wait_seconds: f64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ModelStatus {
+    pub name: String,
+    pub bytes: u64,
+    pub cached_bytes: u64,
+    pub fetched_bytes: u64,
+    pub seconds: f64,
+    pub shards: Vec<ShardStatus>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ShardStatus {
+    pub path: String,
+    pub bytes: u64,
+    pub cached_bytes: u64,
+}
+
+/// Bytes that were written but did not reach the bucket.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct FailedSave {
+    pub url: String,
+    pub staged_file: PathBuf,
+    pub bytes: u64,
+    pub reason: String,
+}

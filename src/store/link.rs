@@ -1,0 +1,103 @@
+//! What has been seen of the network, and how much to ask of it at once.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+const MIB: f64 = (1 << 20) as f64;
+const SAMPLE: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+pub struct Link {
+    estimates: Mutex<Estimates>,
+    pub bytes: AtomicU64,
+    pub requests: AtomicU64,
+    pub retries: AtomicU64,
+    pub hedges: AtomicU64,
+}
+
+struct Estimates {
+    /// Bytes a second that all connections together can carry.
+    rate: f64,
+    /// Seconds to the first byte, leaning to the lowest seen so that queues of our own making do not count.
+    latency: Option<f64>,
+    /// Seconds that one connection takes for a MiB.
+    pace: Option<f64>,
+    last_sample: f64,
+    sample_start: Instant,
+    sample_bytes: u64,
+    sample_was_busy: bool,
+}
+
+impl Default for Estimates {
+    fn default() -> Self {
+        Self {
+            rate: 600e6,
+            latency: None,
+            pace: None,
+            last_sample: 0.0,
+            sample_start: Instant::now(),
+            sample_bytes: 0,
+            sample_was_busy: false,
+        }
+    }
+}
+
+impl Link {
+    pub fn rate(&self) -> f64 {
+        self.estimates.lock().rate
+    }
+
+    /// What is arriving now, where [`Self::rate`] is what could.
+    pub fn current_rate(&self) -> f64 {
+        let estimates = self.estimates.lock();
+        if estimates.sample_start.elapsed() < 10 * SAMPLE { estimates.last_sample } else { 0.0 }
+    }
+
+    /// The bytes to keep requested. This is several times what the link holds, so the measured rate can grow, and
+    /// little enough that a reader's miss does not queue for long.
+    pub fn window(&self) -> u64 {
+        let estimates = self.estimates.lock();
+        (estimates.rate * (6.0 * estimates.latency.unwrap_or(0.03)).clamp(0.2, 2.0)).max(16.0 * MIB) as u64
+    }
+
+    /// Says whether more is wanted than the window allows. Only then does a low rate say anything about the link.
+    pub fn set_busy(&self, busy: bool) {
+        self.estimates.lock().sample_was_busy &= busy;
+    }
+
+    /// How long a request may take over one MiB before a second one races it.
+    pub(super) fn patience(&self) -> Duration {
+        let estimates = self.estimates.lock();
+        let expected = estimates.latency.zip(estimates.pace).map_or(0.25, |(latency, pace)| latency + pace);
+        Duration::from_secs_f64((4.0 * expected).clamp(0.3, 10.0))
+    }
+
+    pub(super) fn note_latency(&self, latency: Duration) {
+        let (mut estimates, seen) = (self.estimates.lock(), latency.as_secs_f64());
+        let old = estimates.latency.unwrap_or(seen);
+        estimates.latency = Some(old + (seen - old) * if seen < old { 0.5 } else { 0.01 });
+    }
+
+    pub(super) fn note_pace(&self, bytes: u64, time: Duration) {
+        let (mut estimates, seen) = (self.estimates.lock(), time.as_secs_f64() * MIB / bytes as f64);
+        let old = estimates.pace.unwrap_or(seen);
+        estimates.pace = Some(old + (seen - old) * 0.05);
+    }
+
+    pub(super) fn note_bytes(&self, bytes: u64) {
+        self.bytes.fetch_add(bytes, Ordering::Relaxed);
+        let mut estimates = self.estimates.lock();
+        estimates.sample_bytes += bytes;
+        let elapsed = estimates.sample_start.elapsed();
+        if elapsed >= SAMPLE {
+            let seen = estimates.sample_bytes as f64 / elapsed.as_secs_f64();
+            estimates.last_sample = seen;
+            if seen > estimates.rate || estimates.sample_was_busy {
+                estimates.rate += (seen - estimates.rate) * if seen > estimates.rate { 0.7 } else { 0.25 };
+            }
+            (estimates.sample_start, estimates.sample_bytes, estimates.sample_was_busy) = (Instant::now(), 0, true);
+        }
+    }
+}

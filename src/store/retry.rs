@@ -1,0 +1,91 @@
+//! Trying again, and what each outcome teaches about the store.
+
+use std::time::{Duration, Instant};
+
+use aws_sdk_s3::config::Region;
+
+use super::{ErrorKind, Result, Store, StoreError};
+
+#[derive(Default)]
+pub(super) struct Backoff {
+    failures: u32,
+}
+
+impl Backoff {
+    /// Up to 2 s, with jitter so that a fleet does not return in step.
+    pub fn next_pause(&mut self) -> Duration {
+        self.failures += 1;
+        let ceiling = Duration::from_millis(25 << self.failures.min(7)).min(Duration::from_secs(2));
+        ceiling.mul_f64(0.5 + fastrand::f64() / 2.0)
+    }
+}
+
+impl Store {
+    /// Repeats `attempt` until it succeeds, fails for good, or `limit` has passed. The first attempt may take
+    /// `patience`, and each one that runs out of time doubles it.
+    pub(super) async fn retry<T, F: Future<Output = Result<T>>>(
+        &self,
+        limit: Duration,
+        mut patience: Duration,
+        attempt: impl Fn() -> F,
+    ) -> Result<T> {
+        let (start, mut backoff, mut refusals) = (Instant::now(), Backoff::default(), 0);
+        loop {
+            let error = match tokio::time::timeout(patience, attempt()).await {
+                Ok(Ok(value)) => {
+                    self.note_success();
+                    return Ok(value);
+                }
+                Ok(Err(error)) => error,
+                Err(_) => {
+                    let error = StoreError::new(ErrorKind::Transient, format!("no answer within {patience:.0?}"));
+                    patience = (patience * 2).min(limit.saturating_sub(start.elapsed()).max(patience));
+                    error
+                }
+            };
+            let redirected = self.note_failure(&error);
+            refusals += u32::from(error.kind != ErrorKind::Transient);
+            let pause = backoff.next_pause();
+            // Five pauses are long enough for credentials to be loaded afresh.
+            if !(redirected || error.may_pass()) || refusals > 5 || start.elapsed() + pause > limit {
+                return Err(error);
+            }
+            tokio::time::sleep(pause).await;
+        }
+    }
+
+    pub(super) fn note_success(&self) {
+        if self.failing_since.lock().take().is_some_and(|since| since.elapsed().as_secs() >= 2) {
+            tracing::info!("the store answers again");
+        }
+    }
+
+    /// Returns whether the client now points at another region.
+    pub(super) fn note_failure(&self, error: &StoreError) -> bool {
+        if let (Some(credentials), ErrorKind::Credentials | ErrorKind::Denied) = (&self.credentials, error.kind) {
+            credentials.note_refusal();
+        }
+        if error.kind == ErrorKind::Transient {
+            self.failing_since.lock().get_or_insert_with(Instant::now);
+        } else {
+            self.note_success();
+        }
+        if !matches!(error.kind, ErrorKind::NotFound | ErrorKind::Moved) {
+            let previous = self.last_error.lock().replace(error.message.clone());
+            if previous.as_ref() != Some(&error.message) {
+                tracing::debug!("a request failed: {error}");
+            }
+        }
+        let is_region =
+            |name: &&String| name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-') && !name.is_empty();
+        let Some(region) = error.region.as_ref().filter(is_region) else { return false };
+        let mut client = self.client.write();
+        let moved = client.config().region().is_none_or(|current| current.as_ref() != region);
+        if moved {
+            tracing::info!("the bucket is in region {region}");
+            *client =
+                aws_sdk_s3::Client::from_conf(client.config().to_builder().region(Region::new(region.clone())).build());
+        }
+        moved
+    }
+}

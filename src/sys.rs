@@ -1,0 +1,98 @@
+//! The few system calls that have no safe wrapper. All of the program's `unsafe` is here.
+#![allow(unsafe_code)]
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+
+use nix::errno::Errno;
+use nix::libc;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
+
+const FUSE_IOCTLS: u8 = 229;
+nix::ioctl_read!(ioctl_clone, FUSE_IOCTLS, 0, u32);
+nix::ioctl_write_ptr!(ioctl_backing_close, FUSE_IOCTLS, 2, u32);
+
+/// Lets the process keep many cache files open, and keeps receive buffers from being mapped anew for each read.
+pub fn tune_process() {
+    if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, hard.min(1 << 20), hard);
+    }
+    #[cfg(target_env = "gnu")]
+    // SAFETY: mallopt takes plain numbers and locks the allocator itself.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 4 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 32 << 20);
+        libc::mallopt(libc::M_ARENA_MAX, 2);
+    }
+}
+
+/// Opens a second descriptor of a FUSE connection. Closing it fails the requests that were read through it.
+pub fn clone_fuse_device(device: BorrowedFd<'_>) -> io::Result<OwnedFd> {
+    let clone = std::fs::File::options().read(true).write(true).open("/dev/fuse")?;
+    // SAFETY: the call reads one u32, which outlives it.
+    unsafe { ioctl_clone(clone.as_raw_fd(), &mut (device.as_raw_fd() as u32)) }?;
+    Ok(clone.into())
+}
+
+pub fn close_backing(device: BorrowedFd<'_>, id: u32) {
+    // SAFETY: the call reads one u32, which outlives it. An unknown id is a harmless error.
+    let _ = unsafe { ioctl_backing_close(device.as_raw_fd(), &id) };
+}
+
+/// Answers an open with a backing id that is kept in the handed-over table and not by fuser.
+pub fn reply_with_backing(reply: fuser::ReplyOpen, handle: u64, flags: fuser::FopenFlags, id: u32) {
+    // SAFETY: the table keeps the id registered while this handle is open, and `into_raw` leaves it so.
+    let backing = unsafe { reply.wrap_backing(id) };
+    reply.opened_passthrough(fuser::FileHandle(handle), flags, &backing);
+    backing.into_raw();
+}
+
+/// Makes `target` another name for `source`, behind the back of whoever owns `target`.
+pub fn redirect(target: BorrowedFd<'_>, source: BorrowedFd<'_>) -> io::Result<()> {
+    // SAFETY: both descriptors are open, and `target` stays open, so its owner's claim remains true.
+    Ok(Errno::result(unsafe { libc::dup3(source.as_raw_fd(), target.as_raw_fd(), libc::O_CLOEXEC) }).map(drop)?)
+}
+
+/// Gives the calling thread a descriptor table of its own that holds only `keep`. From then on it must not use
+/// or drop any other descriptor.
+pub fn isolate_descriptors(keep: BorrowedFd<'_>) -> io::Result<()> {
+    let keep = keep.as_raw_fd() as libc::c_uint;
+    // SAFETY: the first call unshares the table before it closes anything, so other threads lose nothing.
+    unsafe {
+        Errno::result(libc::syscall(libc::SYS_close_range, keep + 1, libc::c_uint::MAX, libc::CLOSE_RANGE_UNSHARE))?;
+        Errno::result(libc::syscall(libc::SYS_close_range, 0, keep.saturating_sub(1), 0))?;
+    }
+    Ok(())
+}
+
+/// Maps a file as loaders do.
+pub fn map_file(file: &std::fs::File) -> io::Result<memmap2::Mmap> {
+    // SAFETY: callers map files of a weightfs mount, whose content never changes while they are open.
+    unsafe { memmap2::MmapOptions::new().map_copy_read_only(file) }
+}
+
+pub fn send_with_descriptors(socket: BorrowedFd<'_>, bytes: &[u8], descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
+    let raw: Vec<RawFd> = descriptors.iter().map(AsRawFd::as_raw_fd).collect();
+    let rights = [ControlMessage::ScmRights(&raw)];
+    let rights = if raw.is_empty() { &[][..] } else { &rights };
+    sendmsg::<()>(socket.as_raw_fd(), &[IoSlice::new(bytes)], rights, MsgFlags::MSG_NOSIGNAL, None)?;
+    Ok(())
+}
+
+/// Returns the message's length, which is 0 once the peer has gone.
+pub fn receive_with_descriptors(socket: BorrowedFd<'_>, buffer: &mut [u8]) -> io::Result<(usize, Vec<OwnedFd>)> {
+    let (mut space, mut buffers) = (nix::cmsg_space!([RawFd; 4]), [IoSliceMut::new(buffer)]);
+    loop {
+        let message =
+            match recvmsg::<()>(socket.as_raw_fd(), &mut buffers, Some(&mut space), MsgFlags::MSG_CMSG_CLOEXEC) {
+                Err(Errno::EINTR) => continue,
+                outcome => outcome?,
+            };
+        let raw = message
+            .cmsgs()?
+            .flat_map(|part| if let ControlMessageOwned::ScmRights(raw) = part { raw } else { Vec::new() });
+        // SAFETY: the kernel has just made these descriptors for us, and nothing else knows them.
+        return Ok((message.bytes, raw.map(|raw| unsafe { OwnedFd::from_raw_fd(raw) }).collect()));
+    }
+}
