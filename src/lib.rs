@@ -4,6 +4,7 @@
 pub mod catalog;
 pub mod cli;
 pub mod config;
+pub mod csi;
 pub mod daemon;
 pub mod demo;
 pub mod fetch;

@@ -290,7 +290,7 @@ pub fn parse_mebibytes(text: &str) -> Result<u64, String> {
     parse_size(text, MIB)
 }
 
-fn parse_memory(text: &str) -> Result<u64, String> {
+pub fn parse_memory(text: &str) -> Result<u64, String> {
     Some(parse_mebibytes(text)?).filter(|&size| size >= 32 * MIB).ok_or("it must be at least 32MiB".to_owned())
 }
 

@@ -59,7 +59,10 @@ fn render(statuses: &[Status]) -> String {
 }
 
 pub fn bind(address: SocketAddr) -> anyhow::Result<std::net::TcpListener> {
-    std::net::TcpListener::bind(address)
+    // A machine without IPv6 cannot listen on [::].
+    let fallback = address.ip().is_unspecified().then(|| SocketAddr::from(([0, 0, 0, 0], address.port())));
+    let addresses: Vec<SocketAddr> = [address].into_iter().chain(fallback).collect();
+    std::net::TcpListener::bind(&addresses[..])
         .with_context(|| format!("cannot listen on {address}; choose another --metrics-address"))
 }
 

@@ -156,6 +156,7 @@ impl Fs {
 
     /// Leaves the totals for a successor.
     pub fn save_counters(&self) {
+        tracing::trace!(fetched = self.counters().fetched_bytes, "progress");
         self.journal.put("counters", &self.counters());
     }
 

@@ -21,7 +21,7 @@ use crate::journal::Journal;
 use crate::sys;
 
 /// Larger windows make fewer requests, but every touch of a tensor's first page reads one whole.
-const READAHEAD: u64 = 1 << 20;
+const READAHEAD: u64 = 512 << 10;
 const DEFAULT_READAHEAD: u64 = 128 << 10;
 const NOTIFY_RESEND: i32 = 7;
 /// HAS_RESEND is bit 39, in the second word of INIT's flags.

@@ -75,6 +75,7 @@ impl Loads {
 
     pub fn open(self: &Arc<Self>, version: &Arc<Version>, pid: u32) -> Reader {
         let mut reader = Reader { blob: self.fetcher.blob(version), loads: self.clone(), membership: None, pid };
+        tracing::trace!(path = version.path, "open");
         if self.mode == Mode::Off {
             return reader;
         }
@@ -246,6 +247,7 @@ impl Reader {
     pub fn note_read(&self, bytes: &Range<u64>) {
         if let Some((model, index)) = &self.membership {
             let missed = !self.blob.has(bytes);
+            tracing::trace!(path = self.blob.version.path, start = bytes.start, end = bytes.end, missed, "read");
             model.plan(&self.loads.fetcher, |planner| planner.read(*index, bytes.clone(), missed));
         }
     }

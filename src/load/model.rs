@@ -119,6 +119,7 @@ impl Model {
 
     fn carry_out(&self, fetcher: &Fetcher, state: &mut State, plan: Vec<Fetch>) {
         for fetch in plan {
+            tracing::trace!(path = self.paths[fetch.shard], ?fetch, "plan");
             let (is_whole, shard) = (state.planner.is_whole(fetch.shard), &mut state.shards[fetch.shard]);
             let Some(version) = &shard.version else {
                 shard.deferred.push(fetch);

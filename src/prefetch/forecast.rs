@@ -173,7 +173,7 @@ impl Planner {
         for place in ahead.filter(|&place| !self.unit(place).touched && self.forecast.expects(self.unit(place))) {
             let unit = self.unit(place);
             if unit.size() > 2 * budget {
-                if !unit.requested {
+                if !unit.requested && budget > 0 {
                     let bytes = unit.bytes.start..unit.bytes.start + budget;
                     self.plan.push(Fetch { shard: place.shard, bytes, priority: Priority::Guess });
                 }

@@ -93,7 +93,9 @@ pub struct Planner {
 }
 
 impl Planner {
-    pub fn new(mode: Mode, shards: usize, spill: u64) -> Self {
+    pub fn new(mode: Mode, shards: usize, readahead: u64) -> Self {
+        // Torch advises sequential access, which doubles the window.
+        let spill = 2 * readahead;
         let shards = (0..shards).map(|_| Shard::default()).collect();
         let forecast = Forecast::default();
         Self { mode, spill, rate: 600 * MIB, shards, forecast, sweeping: false, has_missed: false, plan: Vec::new() }
@@ -183,7 +185,7 @@ impl Planner {
     fn read_plain(&mut self, index: usize, bytes: &Range<u64>) {
         let shard = &mut self.shards[index];
         shard.touched += bytes.end - bytes.start;
-        let stream = shard.streams.note(bytes, 4 * MIB);
+        let stream = shard.streams.note(bytes, self.spill);
         // One fault reads a whole window around itself, so only more than that shows a direction.
         if stream.length > self.spill + self.spill / 4 {
             let ahead = (stream.length * 8).clamp(4 * MIB, self.rate.max(64 * MIB));
@@ -198,21 +200,26 @@ impl Planner {
 
     fn read_tensors(&mut self, index: usize, bytes: &Range<u64>, missed: bool) {
         let shard = &mut self.shards[index];
-        let length = bytes.end - bytes.start;
+        let run = shard.streams.note(bytes, self.spill).length;
         // The read of the header is no jump, even though it runs into the first tensor.
-        let run = shard.streams.note(bytes, 0).length;
-        let is_jump = run == length && bytes.start > 0;
-        let first = shard.units.partition_point(|unit| unit.bytes.end <= bytes.start);
+        let is_jump = run <= self.spill && bytes.end > run;
+        // The kernel runs up to two windows ahead of a sequential reader, who has surely reached only this.
+        let lag = self.spill * 5 / 2;
+        let reached = bytes.start.saturating_sub(lag).max(bytes.end.saturating_sub(run) + self.spill / 2)
+            ..bytes.end.saturating_sub(lag);
+        let first = shard.units.partition_point(|unit| unit.bytes.end <= bytes.start.saturating_sub(lag));
         let overlapping = shard.units[first..].iter_mut().take_while(|unit| unit.bytes.start < bytes.end);
         let mut touches = Vec::new();
         for (number, unit) in (first..).zip(overlapping) {
-            unit.bytes_read += bytes.end.min(unit.bytes.end) - bytes.start.max(unit.bytes.start);
+            let overlap =
+                |range: &Range<u64>| range.end.min(unit.bytes.end).saturating_sub(range.start.max(unit.bytes.start));
+            let (read_now, is_reached) = (overlap(bytes), overlap(&reached) > 0);
+            unit.bytes_read += read_now;
             // A fault reads around itself, so it shows in the tensor before as a read of its last part.
             let is_aimed_at = bytes.start <= unit.bytes.start || bytes.end + self.spill / 2 < unit.bytes.end;
-            let is_deep = unit.bytes_read > self.spill * 5 / 2 || unit.bytes_read >= unit.size();
-            if !unit.touched && (is_jump && is_aimed_at || is_deep) {
+            if !unit.touched && (is_jump && read_now > 0 && is_aimed_at || is_reached) {
                 touches.push((number, is_jump));
-            } else if unit.touched && missed && run > self.spill {
+            } else if unit.touched && read_now > 0 && missed && run > self.spill {
                 // The reader has overtaken the queue, or the kernel has dropped what was pushed.
                 let ahead = bytes.end..unit.reach.end.min(bytes.end + (run * 4).min(32 * MIB));
                 self.plan.push(Fetch { shard: index, bytes: ahead, priority: Priority::Urgent });

@@ -16,9 +16,13 @@ pub(super) struct Stream {
 }
 
 impl Streams {
-    /// Adds a read to the run that it continues, give or take `slack`, or starts a new one.
+    /// Adds a read to the run that it continues, or starts a new one. A run longer than `slack` may be
+    /// continued that far from its end, because threads take the kernel's requests out of order.
     pub fn note(&mut self, bytes: &Range<u64>, slack: u64) -> &mut Stream {
-        let found = self.0.iter().position(|stream| stream.end.abs_diff(bytes.start) <= slack);
+        let found = self.0.iter().position(|stream| {
+            let slack = if stream.length > slack { slack } else { 0 };
+            (stream.end.saturating_sub(2 * slack)..=stream.end + slack).contains(&bytes.start)
+        });
         let mut stream =
             found.and_then(|at| self.0.remove(at)).unwrap_or(Stream { end: 0, length: 0, requested_to: 0 });
         stream.end = stream.end.max(bytes.end);

@@ -16,9 +16,7 @@ use aws_sdk_s3::config::{
 use aws_smithy_http_client::proxy::ProxyConfig;
 use aws_smithy_http_client::tls::{self, TlsContext, TrustStore, rustls_provider::CryptoMode};
 use aws_smithy_runtime_api::client::dns::{DnsFuture, ResolveDns, ResolveDnsError};
-use aws_smithy_runtime_api::client::http::{
-    HttpConnectorSettings, SharedHttpClient, SharedHttpConnector, http_client_fn,
-};
+use aws_smithy_runtime_api::client::http::{HttpConnectorSettings, SharedHttpConnector, http_client_fn};
 use parking_lot::Mutex;
 use rustls_pki_types::{CertificateDer, pem::PemObject};
 
@@ -28,10 +26,11 @@ use super::credentials::Refreshing;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(super) async fn build(config: &StoreConfig) -> anyhow::Result<(aws_sdk_s3::Client, Option<Arc<Refreshing>>)> {
-    let http = http_client(config)?;
+    let connector = connector(config.ca_bundle.as_deref(), true)?;
+    let http = http_client_fn(move |_, _| connector.clone());
     let region = region(config).await;
     let mut builder = aws_sdk_s3::Config::builder()
-        .behavior_version(BehaviorVersion::v2026_11_17())
+        .behavior_version(BehaviorVersion::v2026_12_14())
         .region(region.clone())
         .http_client(http.clone())
         // Bodies outlive the SDK's retries and its token bucket empties in an outage, so all of that is ours.
@@ -71,12 +70,16 @@ async fn region(config: &StoreConfig) -> Region {
     ProvideRegion::region(&chain).await.unwrap_or(Region::from_static("us-east-1"))
 }
 
-/// The `endpoint_url` of a profile in the AWS files. Do not call it from a task.
+/// The `endpoint_url` of a profile in the AWS files.
 pub fn profile_endpoint(profile: Option<&str>) -> Option<String> {
-    let loader = aws_config::defaults(BehaviorVersion::v2026_11_17()).no_credentials().region("us-east-1");
+    let loader = aws_config::defaults(BehaviorVersion::v2026_12_14()).no_credentials().region("us-east-1");
     let loader = if let Some(name) = profile { loader.profile_name(name) } else { loader };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().ok()?;
-    runtime.block_on(loader.load()).endpoint_url().map(str::to_owned)
+    let load = || {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().ok()?;
+        runtime.block_on(loader.load()).endpoint_url().map(str::to_owned)
+    };
+    // On a thread of its own, because the caller may be inside a runtime already.
+    std::thread::scope(|scope| scope.spawn(load).join().ok()?)
 }
 
 /// Reads a PEM file, and fails here because the SDK would panic on a bad one.
@@ -88,19 +91,18 @@ fn ca_certificates(path: &Path) -> anyhow::Result<Vec<u8>> {
     Ok(pem)
 }
 
-fn http_client(config: &StoreConfig) -> anyhow::Result<SharedHttpClient> {
+pub fn connector(ca_bundle: Option<&Path>, uses_proxy: bool) -> anyhow::Result<SharedHttpConnector> {
     let mut trust = TrustStore::default();
-    if let Some(path) = &config.ca_bundle {
+    if let Some(path) = ca_bundle {
         trust = trust.with_pem_certificate(ca_certificates(path)?);
     }
     let connector = aws_smithy_http_client::Connector::builder()
         .connector_settings(HttpConnectorSettings::builder().connect_timeout(CONNECT_TIMEOUT).build())
-        .proxy_config(ProxyConfig::from_env())
+        .proxy_config(if uses_proxy { ProxyConfig::from_env() } else { ProxyConfig::disabled() })
         .tls_provider(tls::Provider::Rustls(CryptoMode::AwsLc))
         .tls_context(TlsContext::builder().with_trust_store(trust).build()?)
         .build_with_resolver(RotatingResolver::default());
-    let connector = SharedHttpConnector::new(connector);
-    Ok(http_client_fn(move |_, _| connector.clone()))
+    Ok(SharedHttpConnector::new(connector))
 }
 
 /// Spreads connections over all the addresses that a name has lately had. S3 answers with a few of many.

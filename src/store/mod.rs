@@ -21,7 +21,7 @@ use aws_sdk_s3::types::RequestPayer;
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 
-pub use client::profile_endpoint;
+pub use client::{connector, profile_endpoint};
 pub use config::{Source, StoreConfig};
 pub use credentials::VolumeCredentials;
 pub use error::{ErrorKind, Result, StoreError};

@@ -1,0 +1,84 @@
+image:
+  # Build it from the Dockerfile and push it to a registry of yours.
+  repository: weightfs
+  # Empty means the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+driverName: csi.weightfs.io
+kubeletDirectory: /var/lib/kubelet
+# On the node, and in memory: it holds the keeper's socket and the volumes' credentials.
+runDirectory: /run/weightfs
+
+cache:
+  # On the node. A local SSD is best.
+  path: /var/cache/weightfs
+  # Such as 500Gi. Empty means half of the room on that disk.
+  size: ""
+
+# For volumes that name none. Empty means AWS, and the region that the store names.
+endpointUrl: ""
+region: ""
+
+# Patterns for what volumes may name. Anyone who can create a pod can make the driver send requests to an allowed
+# endpoint, so narrow these in a shared cluster. The endpointUrl above is always allowed.
+allowedEndpoints: ["*"]
+allowedBuckets: ["*"]
+# Lets persistent volumes, and never inline ones, use the credentials of the driver's own pod or node.
+allowNodeCredentials: false
+
+webIdentity:
+  # Has kubelet send each pod's service-account token.
+  enabled: true
+  audience: sts.amazonaws.com
+  expirationSeconds: 3600
+  # Lets the driver get service accounts, to find eks.amazonaws.com/role-arn for volumes with no roleArn.
+  readServiceAccounts: true
+  # Empty means AWS.
+  stsEndpointUrl: ""
+
+# PEM certificates to trust as well as the usual ones.
+caBundle: ""
+proxy:
+  http: ""
+  https: ""
+  noProxy: ""
+
+# Bounds the own memory of each volume's serving process.
+memoryTarget: 256Mi
+# There is no memory limit on purpose. Page cache is charged to the process that fills it, which is the driver, so a
+# limit would evict a model as it arrives.
+resources:
+  requests:
+    cpu: 100m
+    memory: 256Mi
+
+keeper:
+  resources:
+    requests:
+      cpu: 5m
+      memory: 16Mi
+
+log:
+  format: text
+  level: info
+metrics:
+  # Also serves the probes.
+  port: 9464
+  podMonitor:
+    enabled: false
+    labels: {}
+
+serviceAccount:
+  annotations: {}
+hostNetwork: false
+extraEnv: []
+podAnnotations: {}
+priorityClassName: system-node-critical
+nodeSelector:
+  kubernetes.io/os: linux
+affinity: {}
+# GPU nodes are usually tainted, and a volume needs the driver on its node.
+tolerations:
+  - operator: Exists

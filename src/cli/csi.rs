@@ -1,0 +1,77 @@
+//! `weightfs csi`.
+
+use std::net::SocketAddr;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+
+use anyhow::Context;
+use globset::{Glob, GlobSet};
+
+use super::target::run_async;
+use crate::csi::{self, Policy, Settings};
+use crate::logging::{self, LogConfig, LogFormat};
+use crate::options::{CacheOptions, parse_memory};
+
+/// Run the Kubernetes CSI driver; the Helm chart does this on every node
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  helm install weightfs helm/weightfs --namespace kube-system")]
+pub struct Arguments {
+    /// Be the keeper, which holds the volumes' connections while the driver is replaced
+    #[arg(long)]
+    keeper: bool,
+    /// The driver's name in volumes
+    #[arg(long, default_value = "csi.weightfs.io")]
+    name: String,
+    /// This node's name [default: its host name]
+    #[arg(long)]
+    node_id: Option<String>,
+    #[arg(long, value_name = "DIR", default_value = "/var/lib/kubelet")]
+    kubelet_directory: PathBuf,
+    /// For the keeper's socket and the volumes' credentials; it should be in memory
+    #[arg(long, value_name = "DIR", default_value = "/run/weightfs")]
+    run_directory: PathBuf,
+    /// An endpoint that volumes may name; repeat it for more [default: none but the driver's own]
+    #[arg(long, value_name = "GLOB")]
+    allow_endpoint: Vec<Glob>,
+    /// A bucket that volumes may name; repeat it for more [default: none]
+    #[arg(long, value_name = "GLOB")]
+    allow_bucket: Vec<Glob>,
+    /// Let persistent volumes use the driver's own credentials
+    #[arg(long)]
+    allow_node_credentials: bool,
+    /// Bound each volume's serving process; a bare number is MiB
+    #[arg(long, value_name = "SIZE", value_parser = parse_memory)]
+    memory_target: Option<u64>,
+    /// Serve /metrics and /healthz here
+    #[arg(long, value_name = "ADDRESS")]
+    metrics_address: Option<SocketAddr>,
+    #[arg(long, value_enum, default_value_t)]
+    log_format: LogFormat,
+    #[command(flatten)]
+    cache: CacheOptions,
+}
+
+pub fn run(arguments: Arguments) -> anyhow::Result<()> {
+    let (log, run_directory) =
+        (LogConfig { format: arguments.log_format, ..LogConfig::default() }, arguments.run_directory);
+    logging::start(&log)?;
+    // Whoever reaches the keeper's socket is handed every volume.
+    let made = std::fs::create_dir_all(&run_directory)
+        .and_then(|()| std::fs::set_permissions(&run_directory, PermissionsExt::from_mode(0o700)));
+    made.with_context(|| format!("cannot use {run_directory:?}; run as root, or choose another --run-directory"))?;
+    if arguments.keeper {
+        crate::sys::tune_process();
+        return csi::keeper::run(&run_directory);
+    }
+    let policy = Policy {
+        cache: arguments.cache.resolve()?,
+        log,
+        endpoints: GlobSet::new(arguments.allow_endpoint)?,
+        buckets: GlobSet::new(arguments.allow_bucket)?,
+        lends_node_credentials: arguments.allow_node_credentials,
+        memory_target: arguments.memory_target,
+    };
+    let node_id = arguments.node_id.unwrap_or(nix::unistd::gethostname()?.to_string_lossy().into_owned());
+    let Arguments { name, kubelet_directory, metrics_address, .. } = arguments;
+    run_async(csi::run(Settings { name, node_id, kubelet_directory, run_directory, metrics_address, policy }))
+}

@@ -1,0 +1,96 @@
+//! The Kubernetes driver: a CSI node service that registers itself with kubelet.
+
+mod authority;
+mod credentials;
+pub mod keeper;
+mod proto;
+mod service;
+mod volume;
+mod volumes;
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use futures::TryStreamExt;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_stream::wrappers::UnixListenerStream;
+
+use crate::daemon::{control, metrics, mounts};
+use proto::{identity_server::IdentityServer, node_server::NodeServer, registration_server::RegistrationServer};
+use service::Service;
+pub use volume::Policy;
+use volumes::Volumes;
+
+/// How long mounts from an earlier driver are left alone, in case the keeper has their connections.
+const KEEPER_WAIT: Duration = Duration::from_secs(15);
+
+pub struct Settings {
+    pub name: String,
+    pub node_id: String,
+    pub kubelet_directory: PathBuf,
+    /// For the keeper's socket and the volumes' credentials. It should be in memory.
+    pub run_directory: PathBuf,
+    pub metrics_address: Option<SocketAddr>,
+    pub policy: Policy,
+}
+
+impl Settings {
+    fn socket(&self) -> PathBuf {
+        self.kubelet_directory.join("plugins").join(&self.name).join("csi.sock")
+    }
+}
+
+pub async fn run(settings: Settings) -> anyhow::Result<()> {
+    settings.policy.cache.open()?;
+    let service = Service { settings: Arc::new(settings), volumes: Arc::new(Volumes::default()) };
+    let Service { settings, volumes } = service.clone();
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let follower = service.clone();
+    std::thread::spawn(move || follower.volumes.follow_keeper(&follower.settings.run_directory));
+    if mounts::all().iter().any(|mounted| mounted.path.starts_with(&settings.kubelet_directory)) {
+        wait_for_keeper(&volumes, KEEPER_WAIT).await;
+    }
+    let registration = settings.kubelet_directory.join("plugins_registry").join(format!("{}-reg.sock", settings.name));
+    let servers =
+        futures::future::try_join(serve(&settings.socket(), service.clone())?, serve(&registration, service)?);
+    if let Some(address) = settings.metrics_address {
+        let volumes = volumes.clone();
+        let statuses = move || volumes.mounted().iter().filter_map(|mounted| control::status(mounted).ok()).collect();
+        metrics::serve(metrics::bind(address)?, statuses)?;
+    }
+    tokio::select! {
+        outcome = servers => drop(outcome?),
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    let _ = std::fs::remove_file(registration);
+    if !volumes.mounted().is_empty() {
+        wait_for_keeper(&volumes, keeper::LAST_HOLDER_WAIT).await;
+    }
+    Ok(())
+}
+
+async fn wait_for_keeper(volumes: &Volumes, limit: Duration) {
+    let start = Instant::now();
+    while !volumes.has_keeper() && start.elapsed() < limit {
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+}
+
+fn serve(
+    socket: &Path,
+    service: Service,
+) -> anyhow::Result<impl Future<Output = Result<(), tonic::transport::Error>> + use<>> {
+    let _ = std::fs::remove_file(socket);
+    let listener = std::fs::create_dir_all(socket.parent().unwrap_or(socket))
+        .and_then(|()| tokio::net::UnixListener::bind(socket));
+    let listener = listener.with_context(|| format!("cannot listen on {socket:?}; check --kubelet-directory"))?;
+    let server = tonic::transport::Server::builder()
+        .add_service(IdentityServer::new(service.clone()))
+        .add_service(NodeServer::new(service.clone()))
+        .add_service(RegistrationServer::new(service));
+    Ok(server.serve_with_incoming(UnixListenerStream::new(listener).map_ok(authority::without_authority)))
+}

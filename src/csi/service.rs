@@ -1,0 +1,139 @@
+//! The gRPC methods.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use tonic::{Code, Request, Response, Status};
+
+use super::credentials::CredentialFiles;
+use super::proto::identity_server::Identity;
+use super::proto::node_server::Node;
+use super::proto::registration_server::Registration;
+use super::proto::{Empty, NodeInfo, PluginIdentity, PluginInfo, PublishRequest, RegistrationStatus, UnpublishRequest};
+use super::volumes::{Turn, Volumes};
+use super::{Settings, volume};
+use crate::daemon::mounts;
+use crate::text::printable;
+
+type Answer<T> = Result<Response<T>, Status>;
+
+#[derive(Clone)]
+pub struct Service {
+    pub settings: Arc<Settings>,
+    pub volumes: Arc<Volumes>,
+}
+
+/// Kubelet puts the message in the pod's events.
+fn refusal(code: Code) -> impl Fn(anyhow::Error) -> Status {
+    move |error| Status::new(code, printable(&format!("{error:#}")))
+}
+
+impl Service {
+    fn begin(&self, volume_id: &str, target: &str) -> Result<(PathBuf, Turn), Status> {
+        if volume_id.is_empty() || !Path::new(target).is_absolute() {
+            return Err(Status::invalid_argument("the request needs a volume id and an absolute target path"));
+        }
+        let target = mounts::resolve(Path::new(target));
+        let turn = self.volumes.take_turn(&target).ok_or(Status::aborted("another call is working on this target"))?;
+        Ok((target, turn))
+    }
+}
+
+/// The work goes on, with its turn, even if kubelet gives up on the call.
+async fn finish(turn: Turn, code: Code, work: impl FnOnce() -> anyhow::Result<()> + Send + 'static) -> Answer<Empty> {
+    let outcome = tokio::task::spawn_blocking(move || (work(), turn).0).await;
+    outcome.unwrap_or_else(|error| Err(error.into())).map(|()| Response::new(Empty {})).map_err(refusal(code))
+}
+
+#[tonic::async_trait]
+impl Node for Service {
+    async fn publish(&self, request: Request<PublishRequest>) -> Answer<Empty> {
+        let mut request = request.into_inner();
+        let (target, turn) = self.begin(&request.volume_id, &request.target_path)?;
+        let capability =
+            request.capability.as_ref().ok_or(Status::invalid_argument("the request needs a capability"))?;
+        capability.mount.as_ref().ok_or(Status::failed_precondition("weightfs has no block volumes"))?;
+        let (files, fingerprint) =
+            (CredentialFiles::new(&self.settings.run_directory, &target), volume::fingerprint(&request));
+        match self.volumes.fingerprint(&target) {
+            Some(published) if published != fingerprint => {
+                Err(Status::already_exists("the target holds another volume"))
+            }
+            Some(_) => {
+                // Some kubelets answer a failed republish by deleting the directory under the running pod.
+                files
+                    .update(&request)
+                    .await
+                    .unwrap_or_else(|error| tracing::warn!(?target, "cannot renew credentials: {error:#}"));
+                Ok(Response::new(Empty {}))
+            }
+            None => {
+                request.target_path = target.to_string_lossy().into_owned();
+                let config = volume::config(&request, &self.settings.policy, &files.path());
+                let config = config.map_err(refusal(Code::InvalidArgument))?;
+                files.update(&request).await.inspect_err(|_| files.remove()).map_err(refusal(Code::InvalidArgument))?;
+                let volumes = self.volumes.clone();
+                finish(turn, Code::FailedPrecondition, move || {
+                    volumes.publish(config, fingerprint).inspect_err(|_| {
+                        files.remove();
+                        let _ = std::fs::remove_dir(target);
+                    })
+                })
+                .await
+            }
+        }
+    }
+
+    async fn unpublish(&self, request: Request<UnpublishRequest>) -> Answer<Empty> {
+        let (target, turn) = self.begin(&request.get_ref().volume_id, &request.get_ref().target_path)?;
+        let (files, volumes) = (CredentialFiles::new(&self.settings.run_directory, &target), self.volumes.clone());
+        finish(turn, Code::Internal, move || volumes.unpublish(&target).map(|()| files.remove())).await
+    }
+
+    async fn get_capabilities(&self, _: Request<Empty>) -> Answer<Empty> {
+        Ok(Response::new(Empty {}))
+    }
+
+    async fn get_node_info(&self, _: Request<Empty>) -> Answer<NodeInfo> {
+        Ok(Response::new(NodeInfo { node_id: self.settings.node_id.clone() }))
+    }
+}
+
+#[tonic::async_trait]
+impl Identity for Service {
+    async fn get_plugin_info(&self, _: Request<Empty>) -> Answer<PluginIdentity> {
+        let (name, vendor_version) = (self.settings.name.clone(), env!("CARGO_PKG_VERSION").to_owned());
+        Ok(Response::new(PluginIdentity { name, vendor_version }))
+    }
+
+    async fn get_plugin_capabilities(&self, _: Request<Empty>) -> Answer<Empty> {
+        Ok(Response::new(Empty {}))
+    }
+
+    async fn probe(&self, _: Request<Empty>) -> Answer<Empty> {
+        Ok(Response::new(Empty {}))
+    }
+}
+
+#[tonic::async_trait]
+impl Registration for Service {
+    async fn get_info(&self, _: Request<Empty>) -> Answer<PluginInfo> {
+        let (name, endpoint) = (self.settings.name.clone(), self.settings.socket().to_string_lossy().into_owned());
+        Ok(Response::new(PluginInfo {
+            kind: "CSIPlugin".to_owned(),
+            name,
+            endpoint,
+            supported_versions: vec!["1.0.0".to_owned()],
+        }))
+    }
+
+    async fn notify_registration_status(&self, request: Request<RegistrationStatus>) -> Answer<Empty> {
+        match request.into_inner() {
+            RegistrationStatus { plugin_registered: true, .. } => tracing::info!("registered with kubelet"),
+            RegistrationStatus { error, .. } => {
+                tracing::error!(error, "kubelet refused the driver, and will try again")
+            }
+        }
+        Ok(Response::new(Empty {}))
+    }
+}
