@@ -26,6 +26,7 @@ pub struct Status {
     pub backing_files: u64,
     pub last_store_error: Option<String>,
     pub models: Vec<ModelStatus>,
+    pub saves_in_progress: u64,
     pub failed_saves: Vec<FailedSave>,
 }
 

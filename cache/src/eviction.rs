@@ -11,7 +11,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use crate::directory::{Paths, Shared};
 use crate::lock::{self, Mode};
-use crate::{Error, Result, map};
+use crate::{Error, Result, map, sys};
 
 /// The objects that the last scan found, most recently used first.
 #[derive(Default)]
@@ -63,7 +63,8 @@ impl Shared {
     pub fn evict(&self, paths: &Paths) -> bool {
         let Ok(file) = OpenOptions::new().write(true).open(&paths.map) else { return false };
         let unused = lock::try_lock(&file, Mode::Exclusive, &map::IN_USE).unwrap_or(false);
-        unused && !paths.pin.exists() && self.unlink(paths, &file)
+        let is_mapped = || File::open(&paths.data).is_ok_and(|data| sys::is_open_elsewhere(&data));
+        unused && !paths.pin.exists() && !is_mapped() && self.unlink(paths, &file)
     }
 
     /// Removes an object whoever has it open. They keep their unlinked files.
@@ -86,13 +87,17 @@ impl Shared {
         if !matches!(inodes, (Ok(ours), Ok(linked)) if ours == linked) {
             return false;
         }
-        let freed = disk_bytes(&paths.data) + disk_bytes(&paths.map);
-        let _ = fs::remove_file(&paths.data);
-        let removed = fs::remove_file(&paths.map).is_ok();
-        if removed {
-            let _ = self.ledger.update(|balance| balance.used = balance.used.saturating_sub(freed));
-        }
-        removed
+        // Holding the data open puts off the slow part of its removal until the ledger is unlocked again.
+        let _data = File::open(&paths.data);
+        let remove = || {
+            let freed = disk_bytes(&paths.data) + disk_bytes(&paths.map);
+            let _ = fs::remove_file(&paths.data);
+            fs::remove_file(&paths.map).ok().map(|()| freed)
+        };
+        // One step with the count, or a scan in between would have the bytes taken off twice.
+        let counted =
+            self.ledger.update(|balance| remove().map(|freed| balance.used = balance.used.saturating_sub(freed)));
+        counted.unwrap_or_else(|_| remove().map(drop)).is_some()
     }
 
     /// Returns whether another attempt to allocate is worthwhile.

@@ -11,6 +11,7 @@ mod ledger;
 mod lock;
 mod map;
 mod object;
+mod sys;
 #[cfg(test)]
 mod tests;
 

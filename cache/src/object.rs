@@ -168,6 +168,7 @@ impl Object {
             // A broken seal or a hole means that something else has changed the file, so nothing seen still counts.
             let first_hole = lseek(&self.data, 0, Whence::SeekHole).map_or(0, |offset| offset as u64);
             let suspect = seal != Seal::NONE || first_hole < metadata.len();
+            tracing::debug!(path = ?self.paths.data, suspect, "sealing a whole object");
             if self.check_blocks(if suspect { RECORDED..SEEN + 1 } else { RECORDED..SEEN })? > 0 {
                 return Err(Error::Absent);
             }
@@ -180,6 +181,11 @@ impl Object {
     /// Checks every present block, forgets the bad ones, and returns how many those were.
     pub fn verify(&self) -> Result<u64> {
         self.check_blocks(RECORDED..SEEN + 1)
+    }
+
+    /// Starts writing to the disk what is so far only in memory, and does not wait for it to arrive.
+    pub fn start_flush(&self) {
+        crate::sys::start_writeback(&self.data);
     }
 
     /// Flushes a whole object to the disk, so that it needs no checking after a reboot.

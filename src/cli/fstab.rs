@@ -9,7 +9,7 @@ use crate::options::{join_flag, split_option};
 
 pub fn is_helper(arguments: &[OsString]) -> bool {
     let name = arguments.first().and_then(|program| Path::new(program).file_name());
-    name.is_some_and(|name| name.to_string_lossy().starts_with("mount."))
+    name.is_some_and(|name| name.to_string_lossy().starts_with("mount.")) && arguments[1..] != ["supervise"]
 }
 
 /// The equal `weightfs mount` command line, or `None` for a dry run.

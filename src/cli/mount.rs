@@ -86,13 +86,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
         return start(job)?.0.run();
     }
     let mut command = Command::new(Program::current()?.path);
-    let child = command
-        .arg0("weightfs")
-        .arg("supervise")
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::null())
-        .spawn()?;
+    let child = command.arg("supervise").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
     child.stdin.context("no pipe")?.write_all(&serde_json::to_vec(&job)?)?;
     let mut line = String::new();
     BufReader::new(child.stdout.context("no pipe")?).read_line(&mut line)?;

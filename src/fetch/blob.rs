@@ -33,6 +33,7 @@ pub struct Blob {
     pub(super) pool: Arc<Pool>,
     disk: RwLock<Option<Arc<Object>>>,
     pub(super) state: Mutex<State>,
+    pub(super) writing: Mutex<()>,
     /// Fires when blocks arrive or fail.
     pub changed: Notify,
     waiters: AtomicUsize,
@@ -77,6 +78,7 @@ impl Blob {
             pool: fetcher.pool.clone(),
             disk: RwLock::default(),
             state: Mutex::default(),
+            writing: Mutex::default(),
             changed: Notify::new(),
             waiters: AtomicUsize::new(0),
             sink: Mutex::default(),

@@ -21,7 +21,7 @@ use crate::store::{ErrorKind, Result, Store, StoreError, Version};
 pub use blob::{Blob, Sink};
 
 /// What one connection can hold: the SDK's buffers and a pair of blocks on their way to the disk.
-const MEMORY_PER_FLIGHT: u64 = 4 << 20;
+const MEMORY_PER_FLIGHT: u64 = 5 << 20;
 
 /// An object's name and size.
 type CacheKey = (Arc<str>, u64);
@@ -59,7 +59,7 @@ impl Fetcher {
             store,
             cache,
             blobs: Mutex::default(),
-            pool: Arc::new(pool::Pool::new(config.memory_target / 8 * 3)),
+            pool: Arc::new(pool::Pool::new(config.memory_target / 4)),
             queue: Mutex::default(),
             queue_changed: Condvar::new(),
             disk: upkeep::DiskState::default(),
@@ -69,9 +69,11 @@ impl Fetcher {
             runtime: tokio::runtime::Handle::current(),
             config,
         });
-        let (scheduler, keeper) = (fetcher.clone(), fetcher.clone());
-        std::thread::Builder::new().name("schedule".into()).spawn(move || scheduler.schedule())?;
-        std::thread::Builder::new().name("upkeep".into()).spawn(move || keeper.keep_up())?;
+        let jobs: [fn(Arc<Self>); 3] = [Self::schedule, Self::keep_up, Self::write_behind];
+        for (name, job) in ["schedule", "upkeep", "write-behind"].into_iter().zip(jobs) {
+            let fetcher = fetcher.clone();
+            std::thread::Builder::new().name(name.into()).spawn(move || job(fetcher))?;
+        }
         Ok(fetcher)
     }
 

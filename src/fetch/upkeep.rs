@@ -11,8 +11,11 @@ use weightfs_cache::Object;
 use super::{Blob, CacheKey, Fetcher};
 
 /// Writes go to the page cache and take about a millisecond, until the kernel makes them wait for the disk.
-const SLOW_WRITE: Duration = Duration::from_millis(15);
-/// Waiting for the disk is forgiven at a tenth of real time, and this much of it diverts blocks to memory.
+const SLOW_WRITE: Duration = Duration::from_millis(8);
+/// A disk that sustains this many bytes a second, and a third of the link's rate, is worth waiting for: what
+/// bypasses it has to be fetched again by the next load.
+const GOOD_DISK: f64 = 350e6;
+/// Waiting beyond that is forgiven at a tenth of real time, and this much of it diverts blocks to memory.
 const TOLERATED_WAIT: Duration = Duration::from_millis(150);
 const TICK: Duration = Duration::from_millis(200);
 /// Flushing competes with loading, so it waits for a quiet spell.
@@ -23,6 +26,8 @@ pub(super) struct DiskState {
     /// When the recent waiting will have been forgiven.
     in_debt_until: Mutex<Option<Instant>>,
     unflushed: Mutex<Vec<CacheKey>>,
+    /// Objects with pages that the kernel has not been told to write yet.
+    unwritten: Mutex<Vec<Weak<Object>>>,
     has_warned: AtomicBool,
 }
 
@@ -31,9 +36,11 @@ impl DiskState {
         self.in_debt_until.lock().is_some_and(|until| until > Instant::now() + TOLERATED_WAIT * 10)
     }
 
-    fn note_wait(&self, wait: Duration) {
+    fn note_write(&self, wait: Duration, allowance: Duration) {
         let (mut until, now) = (self.in_debt_until.lock(), Instant::now());
-        *until = Some((until.map_or(now, |until| until.max(now)) + wait * 10).min(now + TOLERATED_WAIT * 20));
+        *until = Some(
+            (until.map_or(now, |until| until.max(now)) + wait * 10 - allowance * 10).min(now + TOLERATED_WAIT * 20),
+        );
     }
 }
 
@@ -72,11 +79,20 @@ impl Fetcher {
 
     /// Returns whether the blocks are now where readers of `blob` will find them.
     pub(super) fn write(&self, blob: &Blob, object: &Arc<Object>, first_block: u64, pieces: &[&[u8]]) -> bool {
-        let (start, slept_before) = (Instant::now(), times_slept());
+        // The kernel takes one write to a file at a time. Queueing here keeps that wait out of the measurement.
+        let _turn = blob.writing.lock();
+        let (start, awake_before) = (Instant::now(), time_awake());
         let outcome = object.write(first_block, pieces).map_err(|error| blob.note_disk_error(object, &error));
-        // On a busy machine a write can also be long because its thread was preempted.
-        if start.elapsed() > SLOW_WRITE && times_slept() > slept_before && is_disk_behind() {
-            self.disk.note_wait(start.elapsed());
+        let asleep = || start.elapsed().saturating_sub(time_awake().saturating_sub(awake_before));
+        let wait =
+            (start.elapsed() > SLOW_WRITE).then(asleep).filter(|&asleep| asleep > SLOW_WRITE && is_disk_behind());
+        wait.inspect(|wait| tracing::debug!("a write waited {wait:.0?} for the cache disk"));
+        let bytes = pieces.iter().map(|piece| piece.len()).sum::<usize>() as f64;
+        let allowance = Duration::from_secs_f64(bytes / GOOD_DISK.max(self.store.link.rate() / 3.0));
+        self.disk.note_write(wait.unwrap_or_default(), allowance);
+        let mut unwritten = self.disk.unwritten.lock();
+        if !unwritten.iter().any(|known| known.as_ptr() == Arc::as_ptr(object)) {
+            unwritten.push(Arc::downgrade(object));
         }
         outcome.is_ok() && blob.disk().is_some_and(|current| Arc::ptr_eq(&current, object))
     }
@@ -88,6 +104,15 @@ impl Fetcher {
             unflushed.push(entry);
             let blob = blob.clone();
             self.runtime.spawn_blocking(move || blob.whole_object().is_some());
+        }
+    }
+
+    /// Left alone, the kernel lets gigabytes pile up before it writes any, and then makes the load wait for them.
+    pub(super) fn write_behind(self: Arc<Self>) {
+        loop {
+            std::thread::sleep(TICK / 2);
+            let objects = std::mem::take(&mut *self.disk.unwritten.lock());
+            objects.iter().filter_map(Weak::upgrade).for_each(|object| object.start_flush());
         }
     }
 
@@ -113,9 +138,10 @@ impl Fetcher {
     }
 }
 
-fn times_slept() -> i64 {
-    use nix::sys::resource::{UsageWho, getrusage};
-    getrusage(UsageWho::RUSAGE_THREAD).map_or(0, |usage| usage.voluntary_context_switches())
+/// How long this thread has run or waited for a processor. On a busy machine that alone can make a write long.
+fn time_awake() -> Duration {
+    let counters = std::fs::read_to_string("/proc/thread-self/schedstat").unwrap_or_default();
+    Duration::from_nanos(counters.split(' ').take(2).filter_map(|nanoseconds| nanoseconds.parse::<u64>().ok()).sum())
 }
 
 /// Whether the kernel is writing pages out. If it is not, a write slept on a lock and not for the disk.

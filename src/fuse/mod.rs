@@ -14,8 +14,8 @@ mod write;
 
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant, SystemTime};
 
 use fuser::Errno;
@@ -56,7 +56,6 @@ pub struct Fs {
     /// Requests that are being answered by a task, by id.
     pending: Mutex<HashMap<u64, Arc<Notify>>>,
     tasks: tokio_util::task::TaskTracker,
-    notifier: OnceLock<fuser::Notifier>,
     on_first_answer: Mutex<Option<Box<dyn FnOnce() + Send>>>,
     can_resend: bool,
     earlier: Counters,
@@ -110,7 +109,6 @@ impl Fs {
             redirected: moka::sync::Cache::builder().max_capacity(4096).time_to_live(Duration::from_secs(5)).build(),
             pending: Mutex::default(),
             tasks: tokio_util::task::TaskTracker::new(),
-            notifier: OnceLock::new(),
             on_first_answer: Mutex::default(),
             earlier: inherited.get("counters").unwrap_or_default(),
             served_bytes: AtomicU64::new(0),
@@ -149,6 +147,7 @@ impl Fs {
             backing_files,
             last_store_error: self.fetcher.store.last_error(),
             models: self.loads.statuses(),
+            saves_in_progress: self.uploads.all().iter().filter(|draft| !draft.is_finished()).count() as u64,
             failed_saves: self.uploads.failed_saves(),
             ..Status::default()
         }

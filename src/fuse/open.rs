@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use fuser::{Errno, FopenFlags, INodeNo};
+use fuser::{Errno, FopenFlags};
 use parking_lot::Mutex;
 use weightfs_cache::{BLOCK_SIZE, Object};
 
@@ -74,6 +74,7 @@ impl Fs {
         let file = self.attach(version, opener);
         let blob = &file.reader.blob;
         self.check_access(&file).await?;
+        self.redirect_if_superseded(caller, version).await?;
         if self.passthrough.is_on()
             && !is_direct
             && file.reader.is_whole()
@@ -143,6 +144,17 @@ impl Fs {
         Err(error.into())
     }
 
+    /// The kernel still believes in a version that the store has said is old. ESTALE makes it ask again.
+    async fn redirect_if_superseded(&self, caller: &Caller, version: &Version) -> Result<()> {
+        let redirection = (caller.thread, version.path.clone());
+        if !self.fetcher.store.is_superseded(version) || self.redirected.contains_key(&redirection) {
+            return Ok(());
+        }
+        self.namespace.doubt(&version.path).await;
+        self.redirected.insert(redirection, false);
+        Err(Errno::ESTALE)
+    }
+
     async fn wait_until_cached(&self, blob: &Arc<Blob>) {
         let (start, missing) = (Instant::now(), blob.size() - blob.cached_bytes());
         let fits = || blob.size() <= memory::page_cache_room().min(self.fetcher.cache.usage().limit);
@@ -179,7 +191,7 @@ impl Fs {
             sibling.is_some_and(|sibling| Arc::ptr_eq(&sibling, whole))
         };
         let redirection = (caller.thread, node.path.clone());
-        let may_redirect = table.node(node.id)?.is_current && self.redirected.remove(&redirection).is_none();
+        let may_redirect = self.redirected.remove(&redirection).is_none() && table.node(node.id)?.is_current;
         match (table.backing_of(node.id), whole) {
             (Some(backing), Some(whole)) if is_same_file(whole) => return Ok(Access::Passthrough { backing, direct }),
             (Some(_), _) => {}
@@ -236,7 +248,7 @@ impl Fs {
                 table.handles_of(node).all(|handle| handle.access != Access::Cached)
             };
             if is_unused {
-                tokio::task::block_in_place(|| fs.notifier.get().map(|kernel| kernel.inval_inode(INodeNo(node), 0, 0)));
+                fs.pusher.drop_pages(node);
             }
         });
     }

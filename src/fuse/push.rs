@@ -10,14 +10,14 @@ use bytes::Bytes;
 use crate::fetch::Sink;
 use crate::{memory, sys};
 
+const NOTIFY_INVALIDATE_INODE: i32 = 2;
 const NOTIFY_STORE: i32 = 4;
 /// Blocks that are also on the disk are dropped from the queue beyond this, and read in the usual way.
-const MOST_QUEUED: u64 = 32 << 20;
+const MOST_QUEUED: u64 = 16 << 20;
 const MOST_PIECES: usize = 512;
 
 struct Job {
-    node: u64,
-    offset: u64,
+    code: i32,
     pieces: Vec<Bytes>,
     done: Option<Box<dyn FnOnce() + Send>>,
 }
@@ -46,15 +46,24 @@ impl Pusher {
                 // descriptors must close all the same: that is what starts the successor that answers the READ.
                 let is_isolated = sys::isolate_descriptors(device.as_fd()).is_ok();
                 while let Ok(job) = { queue.lock().recv() } {
-                    let length = job.pieces.iter().map(|piece| piece.len() as u64).sum();
-                    if is_isolated && store(&device, &job, length).is_ok() {
+                    if is_isolated && notify(&device, job.code, &job.pieces).is_ok() {
                         job.done.into_iter().for_each(|done| done());
                     }
-                    left.fetch_sub(length, Ordering::Relaxed);
+                    left.fetch_sub(length_of(&job.pieces), Ordering::Relaxed);
                 }
             })?;
         }
         Ok(Arc::new(Self { jobs, queued, promised: AtomicU64::new(0) }))
+    }
+
+    pub fn drop_pages(&self, node: u64) {
+        self.queue(NOTIFY_INVALIDATE_INODE, [node, 0, 0], Vec::new(), None);
+    }
+
+    fn queue(&self, code: i32, arguments: [u64; 3], mut pieces: Vec<Bytes>, done: Option<Box<dyn FnOnce() + Send>>) {
+        pieces.insert(0, arguments.map(u64::to_ne_bytes).concat().into());
+        self.queued.fetch_add(length_of(&pieces), Ordering::Relaxed);
+        let _ = self.jobs.send(Job { code, pieces, done });
     }
 
     /// Refuses a file that would push itself out of memory before it is read.
@@ -75,24 +84,19 @@ impl Sink for NodeSink {
     fn offer(&self, offset: u64, pieces: Vec<Bytes>, done: Option<Box<dyn FnOnce() + Send>>) {
         if done.is_some() || self.pusher.queued.load(Ordering::Relaxed) < MOST_QUEUED {
             let pieces = if pieces.len() > MOST_PIECES { vec![pieces.concat().into()] } else { pieces };
-            self.pusher.queued.fetch_add(pieces.iter().map(|piece| piece.len() as u64).sum(), Ordering::Relaxed);
-            let _ = self.pusher.jobs.send(Job { node: self.node, offset, pieces, done });
+            // The size is 32 bits wide, and padding follows it.
+            let size = length_of(&pieces) << if cfg!(target_endian = "big") { 32 } else { 0 };
+            self.pusher.queue(NOTIFY_STORE, [self.node, offset, size], pieces, done);
         }
     }
 }
 
-fn store(device: &OwnedFd, job: &Job, length: u64) -> nix::Result<usize> {
-    let header = [
-        &(40 + length as u32).to_ne_bytes()[..],
-        &NOTIFY_STORE.to_ne_bytes(),
-        &[0; 8],
-        &job.node.to_ne_bytes(),
-        &job.offset.to_ne_bytes(),
-        &(length as u32).to_ne_bytes(),
-        &[0; 4],
-    ]
-    .concat();
-    let slices: Vec<IoSlice<'_>> =
-        [&header[..]].into_iter().chain(job.pieces.iter().map(|p| &p[..])).map(IoSlice::new).collect();
-    nix::sys::uio::writev(device, &slices)
+fn length_of(pieces: &[Bytes]) -> u64 {
+    pieces.iter().map(|piece| piece.len() as u64).sum()
+}
+
+pub(super) fn notify(device: &OwnedFd, code: i32, pieces: &[Bytes]) -> nix::Result<usize> {
+    let header = [&(16 + length_of(pieces) as u32).to_ne_bytes()[..], &code.to_ne_bytes(), &[0; 8]].concat();
+    let slices = [&header[..]].into_iter().chain(pieces.iter().map(|piece| &piece[..])).map(IoSlice::new);
+    nix::sys::uio::writev(device, &slices.collect::<Vec<_>>())
 }

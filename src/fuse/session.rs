@@ -13,8 +13,8 @@ use fuser::{InitFlags, KernelConfig, SessionACL};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socketpair};
 use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, statfs};
 
-use super::Fs;
 use super::dispatch::Dispatcher;
+use super::{Fs, push};
 use crate::config::{Audience, MountConfig};
 use crate::fetch::Fetcher;
 use crate::journal::Journal;
@@ -74,13 +74,12 @@ impl Session {
 
         if can_resend {
             sys::redirect(session.as_fd(), device.as_fd())?;
-            kernel.write_all(&[&16u32.to_ne_bytes()[..], &NOTIFY_RESEND.to_ne_bytes(), &[0; 8]].concat())?;
+            push::notify(&device, NOTIFY_RESEND, &[])?;
         } else {
             // If this process dies, its clone closes, and the requests in flight fail rather than hang.
             let clone = sys::clone_fuse_device(device.as_fd()).context("cannot open /dev/fuse again")?;
             sys::redirect(session.as_fd(), clone.as_fd())?;
         }
-        fs.notifier.get_or_init(|| session.notifier());
         let in_use: Vec<u32> = {
             let table = fs.table.lock();
             table.handles().filter_map(|h| table.backing_of(h.node)).collect()

@@ -217,7 +217,9 @@ impl Planner {
             unit.bytes_read += read_now;
             // A fault reads around itself, so it shows in the tensor before as a read of its last part.
             let is_aimed_at = bytes.start <= unit.bytes.start || bytes.end + self.spill / 2 < unit.bytes.end;
-            if !unit.touched && (is_jump && read_now > 0 && is_aimed_at || is_reached) {
+            // A small header is read in one go, so a second read beside it is for the first tensor.
+            let follows_header = unit.bytes.start < self.spill / 8 && bytes.start > 0;
+            if !unit.touched && (read_now > 0 && (is_jump && is_aimed_at || follows_header) || is_reached) {
                 touches.push((number, is_jump));
             } else if unit.touched && read_now > 0 && missed && run > self.spill {
                 // The reader has overtaken the queue, or the kernel has dropped what was pushed.

@@ -47,6 +47,10 @@ impl Version {
         if self.etag.is_empty() { format!("@{}", self.modified) } else { self.etag.clone() }
     }
 
+    fn identity(&self) -> (String, String) {
+        (self.path.clone(), self.tag())
+    }
+
     pub fn same_content(&self, other: &Self) -> bool {
         self.size == other.size && self.etag == other.etag && (!self.etag.is_empty() || self.modified == other.modified)
     }
@@ -67,6 +71,8 @@ pub struct Store {
     pub link: Link,
     /// The ids of versions that have been read, by path and tag. They reach a version after it is overwritten.
     version_ids: moka::sync::Cache<(String, String), String>,
+    /// Versions that the store has said are no longer the newest, by path and tag.
+    superseded: moka::sync::Cache<(String, String), ()>,
     quirks: Quirks,
     last_error: Mutex<Option<String>>,
     failing_since: Mutex<Option<Instant>>,
@@ -82,6 +88,7 @@ impl Store {
             credentials,
             link: Link::default(),
             version_ids: moka::sync::Cache::new(10_000),
+            superseded: moka::sync::Cache::new(10_000),
             quirks: Quirks::default(),
             last_error: Mutex::default(),
             failing_since: Mutex::default(),
@@ -90,6 +97,10 @@ impl Store {
 
     pub fn config(&self) -> &StoreConfig {
         &self.config
+    }
+
+    pub fn is_superseded(&self, version: &Version) -> bool {
+        self.superseded.contains_key(&version.identity())
     }
 
     pub fn last_error(&self) -> Option<String> {

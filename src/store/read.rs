@@ -164,8 +164,9 @@ impl Store {
     async fn get(&self, version: &Version, range: &Range<u64>) -> Result<(u64, ByteStream)> {
         let error = match self.get_exactly(version, range, None).await {
             Err(error) if matches!(error.kind, ErrorKind::Changed | ErrorKind::NotFound) => error,
-            outcome => return outcome,
+            outcome => return outcome.inspect(|_| self.superseded.invalidate(&version.identity())),
         };
+        self.superseded.insert(version.identity(), ());
         let changed =
             StoreError::new(ErrorKind::Changed, format!("{} was replaced or deleted ({error})", version.path));
         let older = async { self.get_exactly(version, range, Some(self.find_version_id(version).await?)).await };
@@ -200,13 +201,13 @@ impl Store {
         self.link.note_latency(start.elapsed());
         self.note_success();
         if let Some(id) = output.version_id().filter(|id| *id != "null").map(str::to_owned).or(id) {
-            self.version_ids.insert((version.path.clone(), version.tag()), id);
+            self.version_ids.insert(version.identity(), id);
         }
         Ok((offset, output.body))
     }
 
     async fn find_version_id(&self, version: &Version) -> Result<String> {
-        if let Some(id) = self.version_ids.get(&(version.path.clone(), version.tag())) {
+        if let Some(id) = self.version_ids.get(&version.identity()) {
             return Ok(id);
         }
         let key = self.key(&version.path);

@@ -1,0 +1,70 @@
+"""Starting and stopping the S3 stand-in and mounts, for the benchmarks beside race.py."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+from typing import Any, Self
+
+from race import ENVIRONMENT, WORK
+
+HERE = Path(__file__).resolve().parent
+__all__ = ["HERE", "WORK", "Mount", "Server", "weightfs"]
+
+
+class Server:
+    """slow_s3.py over `root`."""
+
+    def __init__(self, root: Path, *flags: str) -> None:
+        command = [sys.executable, str(HERE / "slow_s3.py"), str(root), *flags]
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+        assert self.process.stdout
+        self.url = self.process.stdout.readline().strip()
+        self.env = {**os.environ, **ENVIRONMENT, "AWS_ENDPOINT_URL": self.url}
+
+    def control(self, path: str) -> dict[str, int]:
+        with urllib.request.urlopen(self.url + path) as reply:
+            counters: dict[str, int] = json.load(reply)
+        return counters
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.process.kill()
+        self.process.wait()
+
+
+def weightfs(server: Server, *arguments: str) -> str:
+    return subprocess.run(["weightfs", *arguments], env=server.env, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+class Mount:
+    """A foreground mount of the bucket `models` with an empty cache. `wrapper` goes before the command."""
+
+    def __init__(self, server: Server, *flags: str, log_level: str = "info", wrapper: tuple[str, ...] = ()) -> None:
+        self.server, self.path, self.cache, self.log = server, WORK / "mnt", WORK / "cache", WORK / "weightfs.log"
+        shutil.rmtree(self.cache, ignore_errors=True)
+        self.path.mkdir(parents=True, exist_ok=True)
+        command = [*wrapper, "weightfs", "mount", "s3://models", str(self.path), "-f", f"--cache={self.cache}", *flags]
+        with open(self.log, "w") as log:
+            self.process = subprocess.Popen(command, env={**server.env, "WEIGHTFS_LOG": log_level}, stderr=log)
+        while not os.path.ismount(self.path):
+            if self.process.poll() is not None:
+                sys.exit(self.log.read_text())
+            time.sleep(0.02)
+
+    def status(self) -> dict[str, Any]:
+        status: dict[str, Any] = json.loads(weightfs(self.server, "status", str(self.path), "--json"))
+        return status
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        subprocess.run(["umount", "--lazy", self.path], check=False)
+        self.process.wait(60)

@@ -1,0 +1,14 @@
+//! The program, through real kernel mounts, against an S3 server that misbehaves on request.
+
+mod cache_damage;
+mod changes;
+mod commands;
+mod faults;
+mod model;
+mod names;
+mod prefetch;
+mod reading;
+mod restarts;
+mod stores;
+mod support;
+mod writing;

@@ -1,0 +1,269 @@
+//! S3's rules for one bucket in memory, and the ways in which other stores depart from them.
+
+use std::collections::{BTreeMap, HashMap};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use md5::{Digest, Md5};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+
+use super::http::{Request, Response, decode};
+
+#[derive(Clone)]
+pub struct Object {
+    pub bytes: Bytes,
+    /// Serves as ETag, version id and time.
+    serial: u64,
+    token: String,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Etags {
+    #[default]
+    Usual,
+    Missing,
+    Weak,
+}
+
+#[derive(Default)]
+pub struct Quirks {
+    pub versioned: bool,
+    pub etags: Etags,
+    pub ignores_if_match: bool,
+    pub ignores_range: bool,
+    pub empty_pages: bool,
+    pub rejects_crc: bool,
+    pub rejects_write_conditions: bool,
+    pub denies_listing: bool,
+    pub denied: Vec<&'static str>,
+    pub archived: Vec<&'static str>,
+    pub region: Option<&'static str>,
+    pub only_key: Option<&'static str>,
+}
+
+#[derive(Default)]
+pub struct Bucket {
+    pub quirks: Quirks,
+    pub objects: BTreeMap<String, Object>,
+    old_versions: Vec<(String, Object)>,
+    pub uploads: HashMap<String, (String, BTreeMap<u32, Bytes>)>,
+    serial: u64,
+}
+
+impl Bucket {
+    pub fn put(&mut self, key: &str, bytes: Bytes, token: &str) -> Object {
+        self.delete(key);
+        self.serial += 1;
+        let object = Object { bytes, serial: self.serial, token: token.to_owned() };
+        self.objects.insert(key.to_owned(), object.clone());
+        object
+    }
+
+    pub fn delete(&mut self, key: &str) {
+        let old = self.objects.remove(key).filter(|_| self.quirks.versioned);
+        self.old_versions.extend(old.map(|old| (key.to_owned(), old)));
+    }
+
+    pub fn answer(&mut self, request: &Request) -> Response {
+        let (key, region) = request.signer();
+        let has = |name| request.parameter(name).is_some();
+        if self.quirks.only_key.is_some_and(|only| only != key) {
+            return Response::error(403, "InvalidAccessKeyId");
+        }
+        if let Some(home) = self.quirks.region.filter(|home| *home != region) {
+            return Response::error(301, "PermanentRedirect").with("x-amz-bucket-region", home);
+        }
+        match (&*request.method, &*request.key) {
+            _ if request.bucket != "models" => Response::error(404, "NoSuchBucket"),
+            (_, "") if self.quirks.denies_listing => Response::error(403, "AccessDenied"),
+            (_, key) if self.quirks.denied.contains(&key) => Response::error(403, "AccessDenied"),
+            ("GET", "") if has("versions") => self.list_versions(request.parameter("prefix").unwrap()),
+            ("GET", "") => self.list(request),
+            ("GET" | "HEAD", _) => self.get(request),
+            ("DELETE", key) => {
+                match request.parameter("uploadId") {
+                    Some(id) => drop(self.uploads.remove(id)),
+                    None => self.delete(key),
+                }
+                Response::new(204, "")
+            }
+            _ => self.write(request).unwrap_or_else(|refusal| refusal),
+        }
+    }
+
+    fn etag(&self, object: &Object) -> String {
+        match self.quirks.etags {
+            Etags::Usual => format!("\"{:x}-1\"", object.serial),
+            Etags::Missing => String::new(),
+            Etags::Weak => format!("W/\"{:x}\"", object.serial),
+        }
+    }
+
+    fn describe(&self, key: &str, object: &Object) -> String {
+        let time = aws_smithy_types::DateTime::from_secs(1_700_000_000 + object.serial as i64);
+        format!(
+            "<Key>{}</Key><ETag>{}</ETag><Size>{}</Size><LastModified>{time}</LastModified>",
+            encode(key),
+            self.etag(object),
+            object.bytes.len()
+        )
+    }
+
+    fn list(&self, request: &Request) -> Response {
+        let (prefix, token) = (request.parameter("prefix").unwrap_or(""), request.parameter("continuation-token"));
+        let page = |rest: String| {
+            Response::new(
+                200,
+                format!(
+                    "<ListBucketResult><Name>models</Name><EncodingType>url</EncodingType>{rest}</ListBucketResult>"
+                ),
+            )
+        };
+        let more = |after: &str| {
+            format!(
+                "<IsTruncated>true</IsTruncated><NextContinuationToken>t{}</NextContinuationToken>",
+                hex::encode(after)
+            )
+        };
+        if self.quirks.empty_pages && token.is_none() {
+            return page(more(""));
+        }
+        let mut after =
+            token.map_or(String::new(), |token| String::from_utf8(hex::decode(&token[1..]).unwrap()).unwrap());
+        let (mut xml, mut room) =
+            (String::new(), request.parameter("max-keys").map_or(1000, |most| most.parse().unwrap()));
+        for (key, object) in
+            self.objects.range(after.clone().max(prefix.to_owned())..).take_while(|(key, _)| key.starts_with(prefix))
+        {
+            let cut = request.parameter("delimiter").and_then(|_| key[prefix.len()..].find('/'));
+            let name = cut.map_or(&**key, |cut| &key[..=prefix.len() + cut]);
+            if name > &*after {
+                if room == 0 {
+                    return page(xml + &more(&after));
+                }
+                xml += &match cut {
+                    Some(_) => format!("<CommonPrefixes><Prefix>{}</Prefix></CommonPrefixes>", encode(name)),
+                    None => format!("<Contents>{}</Contents>", self.describe(key, object)),
+                };
+                (after, room) = (name.to_owned(), room - 1);
+            }
+        }
+        page(xml + "<IsTruncated>false</IsTruncated>")
+    }
+
+    fn list_versions(&self, prefix: &str) -> Response {
+        let versions = self.old_versions.iter().filter(|(key, _)| key.starts_with(prefix));
+        let versions = versions.map(|(key, old)| {
+            format!("<Version>{}<VersionId>{}</VersionId></Version>", self.describe(key, old), old.serial)
+        });
+        Response::new(200, format!("<ListVersionsResult>{}</ListVersionsResult>", versions.collect::<String>()))
+    }
+
+    fn get(&self, request: &Request) -> Response {
+        let found = match request.parameter("versionId") {
+            Some(id) => self.old_versions.iter().map(|old| &old.1).find(|old| old.serial.to_string() == id),
+            None => self.objects.get(&request.key),
+        };
+        let Some(object) = found else {
+            return if self.quirks.denies_listing {
+                Response::error(403, "AccessDenied")
+            } else {
+                Response::error(404, "NoSuchKey")
+            };
+        };
+        if request.method == "GET" && self.quirks.archived.contains(&&*request.key) {
+            return Response::error(403, "InvalidObjectState");
+        }
+        if !self.quirks.ignores_if_match && request.header("if-match").is_some_and(|etag| etag != self.etag(object)) {
+            return Response::error(412, "PreconditionFailed");
+        }
+        let size = object.bytes.len();
+        let response =
+            match request.header("range").filter(|_| !self.quirks.ignores_range).map(|text| range(text, size)) {
+                Some(range) if range.is_empty() => return Response::error(416, "InvalidRange"),
+                Some(range) => Response::new(206, object.bytes.slice(range.clone()))
+                    .with("content-range", format!("bytes {}-{}/{size}", range.start, range.end - 1)),
+                None => Response::new(200, object.bytes.clone()),
+            };
+        let time = aws_smithy_types::DateTime::from_secs(1_700_000_000 + object.serial as i64);
+        let response = response.with("last-modified", time.fmt(aws_smithy_types::date_time::Format::HttpDate).unwrap());
+        let response = response.with("etag", self.etag(object)).with("x-amz-meta-weightfs-write", &object.token);
+        if self.quirks.versioned { response.with("x-amz-version-id", object.serial) } else { response }
+    }
+
+    fn write(&mut self, request: &Request) -> Result<Response, Response> {
+        if self.quirks.rejects_crc && request.headers.keys().any(|name| name.starts_with("x-amz-checksum")) {
+            return Err(Response::error(400, "UnsupportedChecksumHeader"));
+        }
+        let (token, id) = (request.header("x-amz-meta-weightfs-write").unwrap_or(""), request.parameter("uploadId"));
+        if request.parameter("uploads").is_some() {
+            self.serial += 1;
+            self.uploads.insert(self.serial.to_string(), (token.to_owned(), BTreeMap::new()));
+            return Ok(Response::new(
+                200,
+                format!(
+                    "<InitiateMultipartUploadResult><UploadId>{}</UploadId></InitiateMultipartUploadResult>",
+                    self.serial
+                ),
+            ));
+        }
+        if let Some(number) = request.parameter("partNumber") {
+            let bytes = self.content(request)?;
+            self.uploads
+                .get_mut(id.unwrap())
+                .ok_or(Response::error(404, "NoSuchUpload"))?
+                .1
+                .insert(number.parse().unwrap(), bytes);
+            return Ok(Response::new(200, "<CopyPartResult><ETag>p</ETag></CopyPartResult>").with("etag", "p"));
+        }
+        let current = self.objects.get(&request.key).map(|object| self.etag(object));
+        match (request.header("if-match"), request.header("if-none-match")) {
+            (None, None) => {}
+            _ if self.quirks.rejects_write_conditions => return Err(Response::error(501, "NotImplemented")),
+            (expected, _) if expected != current.as_deref() => return Err(Response::error(412, "PreconditionFailed")),
+            _ => {}
+        }
+        let (object, root) = match id {
+            Some(id) => {
+                let (token, parts) = self.uploads.remove(id).ok_or(Response::error(404, "NoSuchUpload"))?;
+                let parts: Vec<Bytes> = parts.into_values().collect();
+                if parts[..parts.len() - 1].iter().any(|part| part.len() != parts[0].len() || part.len() < 5 << 20) {
+                    return Err(Response::error(400, "EntityTooSmall"));
+                }
+                (self.put(&request.key, parts.concat().into(), &token), "CompleteMultipartUploadResult")
+            }
+            None => (self.put(&request.key, self.content(request)?, token), "CopyObjectResult"),
+        };
+        Ok(Response::new(200, format!("<{root}><ETag>{}</ETag></{root}>", self.etag(&object)))
+            .with("etag", self.etag(&object)))
+    }
+
+    /// Refuses an upload that carries no right checksum.
+    fn content(&self, request: &Request) -> Result<Bytes, Response> {
+        if let Some(source) = request.header("x-amz-copy-source") {
+            let source =
+                self.objects.get(&decode(source)["models/".len()..]).ok_or(Response::error(404, "NoSuchKey"))?;
+            if request.header("x-amz-copy-source-if-match").is_some_and(|etag| etag != self.etag(source)) {
+                return Err(Response::error(412, "PreconditionFailed"));
+            }
+            let size = source.bytes.len();
+            return Ok(source
+                .bytes
+                .slice(request.header("x-amz-copy-source-range").map_or(0..size, |text| range(text, size))));
+        }
+        let is_right = match request.header("x-amz-checksum-crc32") {
+            Some(crc) => crc == BASE64_STANDARD.encode(crc_fast::crc32_iso_hdlc(&request.body).to_be_bytes()),
+            None => request.header("content-md5") == Some(&BASE64_STANDARD.encode(Md5::digest(&request.body))),
+        };
+        is_right.then(|| request.body.clone()).ok_or(Response::error(400, "InvalidDigest"))
+    }
+}
+
+fn range(text: &str, size: usize) -> std::ops::Range<usize> {
+    let (first, last) = text["bytes=".len()..].split_once('-').unwrap();
+    first.parse().unwrap()..size.min(last.parse::<usize>().unwrap() + 1)
+}
+
+fn encode(key: &str) -> String {
+    utf8_percent_encode(key, NON_ALPHANUMERIC).to_string().replace("%20", "+")
+}

@@ -1,0 +1,133 @@
+//! The test S3 server, on loopback.
+
+use std::io::{BufReader, Read, Write};
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use tokio_rustls::rustls;
+
+use super::bucket::{Bucket, Quirks};
+use super::http::{Fault, Request, Response};
+
+type FaultPlan = Box<dyn FnMut(&Request) -> Option<Fault> + Send>;
+
+#[derive(Default)]
+pub struct State {
+    pub bucket: Bucket,
+    /// Without their bodies.
+    pub requests: Vec<Request>,
+    pub latency: Duration,
+    sent: usize,
+    faults: Option<FaultPlan>,
+}
+
+#[derive(Clone)]
+pub struct S3 {
+    pub url: String,
+    state: Arc<Mutex<State>>,
+}
+
+impl S3 {
+    pub fn start() -> Self {
+        Self::listen(None)
+    }
+
+    /// Also returns the certificate to trust, in PEM.
+    pub fn start_tls() -> (Self, String) {
+        let made = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
+        let key = rustls::pki_types::PrivateKeyDer::Pkcs8(made.signing_key.serialize_der().into());
+        let builder = rustls::ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
+        let config = builder.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
+        (
+            Self::listen(Some(config.with_single_cert(vec![made.cert.der().clone()], key).unwrap().into())),
+            made.cert.pem(),
+        )
+    }
+
+    fn listen(tls: Option<Arc<rustls::ServerConfig>>) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("http{}://{}", if tls.is_some() { "s" } else { "" }, listener.local_addr().unwrap());
+        let state = Arc::<Mutex<State>>::default();
+        let weak = Arc::downgrade(&state);
+        std::thread::spawn(move || {
+            for (stream, state) in listener.incoming().flatten().map_while(|stream| Some((stream, weak.upgrade()?))) {
+                let (tls, _) = (tls.clone(), stream.set_nodelay(true));
+                std::thread::spawn(move || match tls {
+                    Some(tls) => {
+                        serve(&state, rustls::StreamOwned::new(rustls::ServerConnection::new(tls).unwrap(), stream))
+                    }
+                    None => serve(&state, stream),
+                });
+            }
+        });
+        Self { url, state }
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock()
+    }
+
+    pub fn quirks(&self) -> MappedMutexGuard<'_, Quirks> {
+        MutexGuard::map(self.state(), |state| &mut state.bucket.quirks)
+    }
+
+    pub fn put(&self, key: &str, bytes: impl Into<Bytes>) -> Bytes {
+        self.state().bucket.put(key, bytes.into(), "").bytes
+    }
+
+    pub fn get(&self, key: &str) -> Option<Bytes> {
+        self.state().bucket.objects.get(key).map(|object| object.bytes.clone())
+    }
+
+    pub fn keys(&self) -> Vec<String> {
+        self.state().bucket.objects.keys().cloned().collect()
+    }
+
+    /// The bytes of objects that have been asked for since the last call.
+    pub fn take_sent(&self) -> usize {
+        std::mem::take(&mut self.state().sent)
+    }
+
+    pub fn fail(&self, plan: impl FnMut(&Request) -> Option<Fault> + Send + 'static) {
+        self.state().faults = Some(Box::new(plan));
+    }
+
+    pub fn fail_every(&self, every: u32, fault: Fault) {
+        let mut count = 0;
+        self.fail(move |_| {
+            count += 1;
+            (count % every == 0).then_some(fault)
+        });
+    }
+
+    pub fn heal(&self) {
+        self.state().faults = None;
+    }
+}
+
+fn serve(state: &Mutex<State>, stream: impl Read + Write) {
+    let mut stream = BufReader::new(stream);
+    while let Some(request) = Request::read(&mut stream) {
+        let latency = state.lock().latency;
+        std::thread::sleep(latency);
+        let mut state = state.lock();
+        let fault = state.faults.as_mut().and_then(|plan| plan(&request));
+        let response = match fault {
+            Some(Fault::Status(status)) => Response::error(status, "Trouble"),
+            Some(Fault::Outage | Fault::Silence) => Response::new(500, ""),
+            _ => state.bucket.answer(&request),
+        };
+        if request.method == "GET" && !request.key.is_empty() && response.status < 300 {
+            state.sent += response.body.len();
+        }
+        let is_head = request.method == "HEAD";
+        state.requests.push(Request { body: Bytes::new(), ..request });
+        drop(state);
+        if response.write(stream.get_mut(), is_head, fault).is_err() {
+            return;
+        }
+    }
+}

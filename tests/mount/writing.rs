@@ -1,0 +1,217 @@
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::process::{Command, Stdio};
+
+use nix::errno::Errno;
+
+use crate::support::*;
+
+fn writable() -> Site {
+    let site = Site::new();
+    site.mount(&["--writable", "--part-size", "5MiB", "--metadata-ttl", "minimal"]);
+    site
+}
+
+fn shell(site: &Site, script: &str) -> Command {
+    let mut command = Command::new("sh");
+    command.args(["-c", &format!("cd \"$0\"; {script}")]).arg(&site.root);
+    command
+}
+
+fn keys_written(site: &Site) -> Vec<String> {
+    site.s3
+        .state()
+        .requests
+        .iter()
+        .filter(|request| request.method == "PUT")
+        .map(|request| request.key.clone())
+        .collect()
+}
+
+#[test]
+fn writes_at_any_offset_appends_and_truncation_reach_the_bucket() {
+    let site = writable();
+    let (path, mut expected) = (site.path("a"), random(1, 12 * MIB));
+    let file = File::options().read(true).write(true).create_new(true).open(&path).unwrap();
+    file.write_all_at(&expected[MIB..], 1 << 20).and_then(|()| file.write_all_at(&expected[..MIB], 0)).unwrap();
+    assert!(read_at(&file, 0, 12 * MIB).unwrap() == expected && fs::read(&path).unwrap() == expected);
+    assert_eq!((names(&site.root), site.s3.keys()), (vec!["a".into()], vec![]));
+    file.sync_all().unwrap();
+    assert!(site.s3.get("a").unwrap() == expected);
+    file.set_len(7 << 20).and(close(file)).unwrap();
+    site.wait_until_closed();
+    let mut file = File::options().append(true).open(&path).unwrap();
+    file.write_all(b"more").and(close(file)).unwrap();
+    expected.splice(7 * MIB.., *b"more");
+    assert!(site.s3.get("a").unwrap() == expected && fs::read(&path).unwrap() == expected);
+    nix::unistd::truncate(&path, 5).unwrap();
+    assert_eq!(site.s3.get("a").unwrap(), expected[..5]);
+    assert_eq!(site.s3.take_sent(), 0, "what was saved here is cached here");
+}
+
+#[test]
+fn a_file_renamed_while_open_never_has_its_first_name_and_a_closed_one_is_moved() {
+    let site = writable();
+    site.s3.put("final", "old");
+    let mut file = File::create(site.path(".tmp")).unwrap();
+    file.write_all(b"new").and_then(|()| fs::rename(site.path(".tmp"), site.path("final"))).unwrap();
+    assert_eq!(site.s3.get("final").unwrap(), "new");
+    close(file).unwrap();
+    assert_eq!(keys_written(&site), ["final"]);
+    site.wait_until_closed();
+    fs::rename(site.path("final"), site.path("moved")).unwrap();
+    assert_eq!(
+        (site.s3.keys(), fs::read(site.path("moved")).unwrap(), site.s3.take_sent()),
+        (vec!["moved".into()], b"new".to_vec(), 0)
+    );
+}
+
+#[test]
+fn directories_are_made_renamed_and_removed() {
+    let site = writable();
+    site.s3.put("marked/", "");
+    fs::create_dir_all(site.path("a/b/empty"))
+        .and_then(|()| save(site.path("a/b/1"), b"1"))
+        .and_then(|()| save(site.path("a/2"), b"2"))
+        .unwrap();
+    assert_eq!(errno(fs::remove_dir(site.path("a/b"))), Some(Errno::ENOTEMPTY));
+    site.s3.state().requests.clear();
+    fs::rename(site.path("a"), site.path("c")).unwrap();
+    let methods: Vec<String> =
+        site.s3.state().requests.iter().map(|r| r.method.clone()).filter(|m| m != "GET").collect();
+    assert_eq!(methods, ["PUT", "PUT", "DELETE", "DELETE"]);
+    assert_eq!(
+        (names(&site.root), names(site.path("c/b"))),
+        (vec!["c".into(), "marked".into()], vec!["1".into(), "empty".into()])
+    );
+    assert_eq!(fs::read(site.path("c/b/1")).unwrap(), b"1");
+    fs::remove_dir_all(site.path("c")).and_then(|()| fs::remove_dir(site.path("marked"))).unwrap();
+    assert!(names(&site.root).is_empty() && site.s3.keys().is_empty());
+}
+
+#[test]
+fn shell_redirects_publish_once_and_whole() {
+    let site = writable();
+    for (script, expected) in [
+        ("echo one > a", "one\n"),
+        ("/bin/echo two > a", "two\n"),
+        ("{ /bin/echo 3; /bin/echo 4; } > a", "3\n4\n"),
+        ("exec > a; echo 5", "5\n"),
+        (": > a", ""),
+    ] {
+        site.s3.state().requests.clear();
+        assert!(shell(&site, script).status().unwrap().success());
+        assert_eq!((site.s3.get("a").unwrap(), keys_written(&site).len()), (expected.into(), 1), "{script}");
+    }
+}
+
+#[test]
+fn a_killed_writer_publishes_nothing() {
+    let site = writable();
+    site.s3.put("a", "good");
+    for signal_sent in [nix::sys::signal::SIGKILL, nix::sys::signal::SIGTERM] {
+        let mut command = shell(&site, "exec 3> a; echo half >&3; (true); echo ready; read line");
+        let mut writer = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let _input = writer.stdin.take();
+        BufReader::new(writer.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
+        signal(writer.id(), signal_sent);
+        writer.wait().unwrap();
+        site.wait_until_closed();
+        assert_eq!(fs::read(site.path("a")).unwrap(), b"good");
+    }
+    shell(&site, "{ sh -c 'echo half; kill -9 $$'; } > a").status().unwrap();
+    site.unmount();
+    assert!(keys_written(&site).is_empty());
+}
+
+#[test]
+fn a_failed_upload_is_reported_leaves_the_old_object_and_keeps_the_bytes() {
+    let site = writable();
+    site.s3.put("a", "old");
+    site.s3.fail(|request| (request.parameter("partNumber") == Some("2")).then_some(Fault::Status(403)));
+    let bytes = random(1, 11 * MIB);
+    assert_eq!(errno(save(site.path("a"), &bytes)), Some(Errno::EACCES));
+    let file = File::create(site.path(".tmp")).unwrap();
+    assert_eq!(
+        errno(file.write_all_at(&bytes, 0).and_then(|()| fs::rename(site.path(".tmp"), site.path("b")))),
+        Some(Errno::EACCES)
+    );
+    site.s3.heal();
+    drop(file);
+    eventually("both kept", || site.status().failed_saves.len() == 2);
+    assert_eq!((site.s3.keys(), fs::read(site.path("a")).unwrap()), (vec!["a".into()], b"old".to_vec()));
+    assert!(site.s3.state().bucket.uploads.is_empty());
+    site.unmount();
+    site.mount(&[]);
+    let mut saves = site.status().failed_saves;
+    saves.sort_by_key(|save| save.url.clone());
+    assert_eq!([&saves[0].url, &saves[1].url], ["s3://models/a", "s3://models/b"]);
+    assert!(saves.iter().all(|save| fs::read(&save.staged_file).unwrap() == bytes));
+}
+
+#[test]
+fn a_concurrent_change_is_an_error_and_a_lost_answer_is_not() {
+    let site = writable();
+    for _new_then_existing in 0..2 {
+        let file = File::create(site.path("a")).unwrap();
+        site.s3.put("a", "theirs");
+        assert_eq!((errno(close(file)), site.s3.get("a").unwrap()), (Some(Errno::EBUSY), "theirs".into()));
+        eventually("their object shown", || fs::read(site.path("a")).unwrap() == b"theirs");
+    }
+    let mut is_first = true;
+    site.s3.fail(move |request| (request.method == "PUT" && std::mem::take(&mut is_first)).then_some(Fault::NoAnswer));
+    save(site.path("a"), b"ours").unwrap();
+    assert_eq!(site.s3.get("a").unwrap(), "ours");
+}
+
+#[test]
+fn readers_keep_the_version_that_they_have_open() {
+    let site = writable();
+    let changes: [fn(&Site); 4] = [
+        |site| save(site.path("a"), b"new").unwrap(),
+        |site| fs::remove_file(site.path("a")).unwrap(),
+        |site| save(site.path("b"), b"new").and_then(|()| fs::rename(site.path("b"), site.path("a"))).unwrap(),
+        |site| fs::rename(site.path("a"), site.path("c")).unwrap(),
+    ];
+    for (case, change) in changes.into_iter().enumerate() {
+        let old = site.s3.put("a", random(case as u64, 8 * MIB));
+        let file = File::open(site.path("a")).unwrap();
+        change(&site);
+        assert!(read_at(&file, 0, 8 * MIB).unwrap() == old, "case {case}");
+        assert_eq!(fs::read(site.path("a")).ok(), site.s3.get("a").map(Vec::from));
+        drop(file);
+        site.wait_until_closed();
+    }
+}
+
+#[test]
+fn modes_and_locks_work_and_links_do_not() {
+    let site = writable();
+    let (first, second) = (File::create(site.path("lock")).unwrap(), File::create(site.path("lock")).unwrap());
+    first
+        .set_permissions(PermissionsExt::from_mode(0o600))
+        .and_then(|()| first.set_modified(std::time::UNIX_EPOCH))
+        .unwrap();
+    assert_eq!(first.metadata().unwrap().permissions().mode() & 0o777, 0o644);
+    assert!(first.try_lock().is_ok() && second.try_lock().is_err());
+    let links = [fs::hard_link(site.path("lock"), site.path("b")), std::os::unix::fs::symlink("lock", site.path("b"))];
+    assert_eq!(links.map(errno), [Some(Errno::EPERM); 2]);
+    let blocks = |path: &std::path::Path| nix::sys::statvfs::statvfs(path).unwrap().blocks();
+    assert_eq!(blocks(&site.root), blocks(&site.cache()));
+}
+
+#[test]
+fn mountpoints_flags_give_just_their_rights() {
+    for (flag, expected) in
+        [("--allow-overwrite", [None, Some(Errno::EPERM)]), ("--allow-delete", [Some(Errno::EPERM), None])]
+    {
+        let site = Site::new();
+        site.s3.put("a", "old");
+        site.mount(&[flag]);
+        save(site.path("new"), b"x").unwrap();
+        assert_eq!(errno(File::options().append(true).open(site.path("a"))), Some(Errno::EPERM));
+        assert_eq!(errno(fs::rename(site.path("a"), site.path("b"))), Some(Errno::EPERM));
+        assert_eq!([errno(save(site.path("a"), b"x")), errno(fs::remove_file(site.path("a")))], expected);
+    }
+}
