@@ -13,18 +13,25 @@ from typing import Any, Self
 from race import ENVIRONMENT, WORK
 
 HERE = Path(__file__).resolve().parent
-__all__ = ["HERE", "WORK", "Mount", "Server", "weightfs"]
+__all__ = ["HERE", "WORK", "Endpoint", "Mount", "Server", "weightfs"]
 
 
-class Server:
+class Endpoint:
+    """A store's address, and the environment in which to talk to it."""
+
+    def __init__(self, url: str) -> None:
+        self.url, self.env = url, {**os.environ, **ENVIRONMENT, "AWS_ENDPOINT_URL": url}
+        self.env.pop("AWS_CA_BUNDLE", None)
+
+
+class Server(Endpoint):
     """slow_s3.py over `root`."""
 
     def __init__(self, root: Path, *flags: str) -> None:
         command = [sys.executable, str(HERE / "slow_s3.py"), str(root), *flags]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
         assert self.process.stdout
-        self.url = self.process.stdout.readline().strip()
-        self.env = {**os.environ, **ENVIRONMENT, "AWS_ENDPOINT_URL": self.url}
+        super().__init__(self.process.stdout.readline().strip())
 
     def control(self, path: str) -> dict[str, int]:
         with urllib.request.urlopen(self.url + path) as reply:
@@ -39,14 +46,16 @@ class Server:
         self.process.wait()
 
 
-def weightfs(server: Server, *arguments: str) -> str:
-    return subprocess.run(["weightfs", *arguments], env=server.env, stdout=subprocess.PIPE, text=True, check=True).stdout
+def weightfs(server: Endpoint, *arguments: str) -> str:
+    return subprocess.run(
+        ["weightfs", *arguments], env=server.env, stdout=subprocess.PIPE, text=True, check=True
+    ).stdout
 
 
 class Mount:
     """A foreground mount of the bucket `models` with an empty cache. `wrapper` goes before the command."""
 
-    def __init__(self, server: Server, *flags: str, log_level: str = "info", wrapper: tuple[str, ...] = ()) -> None:
+    def __init__(self, server: Endpoint, *flags: str, log_level: str = "info", wrapper: tuple[str, ...] = ()) -> None:
         self.server, self.path, self.cache, self.log = server, WORK / "mnt", WORK / "cache", WORK / "weightfs.log"
         shutil.rmtree(self.cache, ignore_errors=True)
         self.path.mkdir(parents=True, exist_ok=True)

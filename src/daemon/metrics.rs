@@ -73,7 +73,10 @@ pub fn serve(
 ) -> anyhow::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().max_blocking_threads(1).enable_all().build()?;
     listener.set_nonblocking(true)?;
-    let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
+    let listener = {
+        let _context = runtime.enter();
+        tokio::net::TcpListener::from_std(listener)?
+    };
     let statuses = Arc::new(statuses);
     let service = hyper::service::service_fn(move |request: http::Request<hyper::body::Incoming>| {
         let statuses = statuses.clone();

@@ -1,0 +1,229 @@
+"""What the chart must do. `run` starts this inside its namespaces."""
+
+import datetime
+import json
+import os
+import random
+import shutil
+import sys
+import threading
+import urllib.parse
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+from cluster import Cluster, run
+from servers import CREDENTIALS, KEY, SECRET, Store, until
+
+HERE = Path(__file__).parent
+CHART = HERE.parents[1] / "helm/weightfs"
+MIB = 1 << 20
+ROLE = "arn:aws:iam::111122223333:role/models"
+
+
+class Sts(ThreadingHTTPServer):
+    """Gives short-lived keys for the prefix `first` to the first token that it sees, and for `later` to any other."""
+
+    def __init__(self, store):
+        super().__init__(("127.0.0.1", 0), StsHandler)
+        self.store, self.tokens = store, []
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+
+class StsHandler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def do_POST(self):
+        form = dict(urllib.parse.parse_qsl(self.rfile.read(int(self.headers["content-length"])).decode()))
+        assert form["RoleArn"] == ROLE
+        self.server.tokens.append(form["WebIdentityToken"])
+        keys = self.server.store.limited_keys(
+            "web/first" if self.server.tokens[0] == form["WebIdentityToken"] else "web/"
+        )
+        keys["Expiration"] = f"{datetime.datetime.now(datetime.UTC) + datetime.timedelta(seconds=6):%Y-%m-%dT%H:%M:%SZ}"
+        body = "".join(f"<{name}>{value}</{name}>" for name, value in keys.items())
+        for tag in ("Credentials", "AssumeRoleWithWebIdentityResult", "AssumeRoleWithWebIdentityResponse"):
+            body = f"<{tag}>{body}</{tag}>"
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(body.encode())
+
+
+class Checks:
+    def __init__(self, work, subtree):
+        self.work, self.cluster = work, Cluster(work, subtree)
+        self.store = Store("minio", work / "minio")
+        self.sts = Sts(self.store)
+        (work / "gates").mkdir(mode=0o755)
+        run("cc", "-O2", "-o", work / "reader", HERE / "reader.c")
+        self.cluster.import_image(work / "reader", "test.invalid/reader:1")
+        self.cluster.import_image(shutil.which("weightfs"), "test.invalid/weightfs:1", "test.invalid/weightfs:2")
+        self.secret("s3", KEY, SECRET)
+        self.helm("install", "1")
+
+    def helm(self, verb, tag):
+        values = {
+            "image": {"repository": "test.invalid/weightfs", "tag": tag, "pullPolicy": "Never"},
+            "kubeletDirectory": str(self.cluster.kubelet_directory),
+            "cache": {"path": str(self.work / "cache"), "size": "4Gi"},
+            "endpointUrl": self.store.url,
+            "allowedEndpoints": [],
+            "webIdentity": {"stsEndpointUrl": f"http://127.0.0.1:{self.sts.server_port}"},
+            "resources": {"requests": {"memory": "128Mi"}},
+            "hostNetwork": True,
+            "extraEnv": [
+                {"name": "AWS_EC2_METADATA_DISABLED", "value": "true"},
+                {"name": "KUBERNETES_SERVICE_HOST", "value": "127.0.0.1"},
+                {"name": "KUBERNETES_SERVICE_PORT", "value": "6443"},
+            ],
+        }
+        flags = [f"--kubeconfig={self.cluster.config}", "--namespace=kube-system", "--values=-"]
+        run("helm", verb, "weightfs", CHART, *flags, text=json.dumps(values))
+        self.await_chart()
+
+    def await_chart(self):
+        for part in ("driver", "keeper"):
+            self.cluster.kubectl(
+                "-n", "kube-system", "rollout", "status", f"daemonset/weightfs-{part}", "--timeout=120s"
+            )
+
+    def secret(self, name, key, secret, token=None):
+        fields = {"AWS_ACCESS_KEY_ID": key, "AWS_SECRET_ACCESS_KEY": secret + "\n"}
+        self.cluster.apply("Secret", name, stringData=fields | ({"AWS_SESSION_TOKEN": token} if token else {}))
+
+    def model(self, key, mebibytes):
+        """Uploads random bytes and returns their digest."""
+        rng = random.Random(key)
+        (self.work / "model").write_bytes(self.store.put(key, b"".join(rng.randbytes(MIB) for _ in range(mebibytes))))
+        return run(self.work / "reader", self.work / "model").strip()
+
+    def inline(self, secret, **attributes):
+        source = {"driver": "csi.weightfs.io", "volumeAttributes": {"bucketName": "models", **attributes}}
+        return {"csi": source | ({"nodePublishSecretRef": {"name": secret}} if secret else {})}
+
+    def pod(self, name, volume, *arguments, account="default", **security):
+        mounts = [{"name": "model", "mountPath": "/model"}, {"name": "gates", "mountPath": "/gates"}]
+        container = {"name": "reader", "image": "test.invalid/reader:1", "args": arguments, "volumeMounts": mounts}
+        spec = {
+            "containers": [container],
+            "volumes": [{"name": "model", **volume}, {"name": "gates", "hostPath": {"path": str(self.work / "gates")}}],
+            "securityContext": {"runAsUser": 1000, **security},
+            "serviceAccountName": account,
+            "restartPolicy": "Never",
+            "hostNetwork": True,
+        }
+        self.cluster.apply("Pod", name, spec=spec)
+
+    def field(self, pod, path):
+        return self.cluster.kubectl("get", "pod", pod, "-o", f"jsonpath={{{path}}}")
+
+    def output(self, pod):
+        until(f"{pod} finished", lambda: self.field(pod, ".status.phase") in ("Succeeded", "Failed"), 120)
+        return self.cluster.logs(pod)
+
+    def mount_point(self, pod):
+        until(f"{pod} running", lambda: self.field(pod, ".status.phase") == "Running")
+        volumes = self.cluster.kubelet_directory / "pods" / self.field(pod, ".metadata.uid") / "volumes"
+        return volumes / "kubernetes.io~csi/model/mount"
+
+    def status(self, pod):
+        return json.loads(run("weightfs", "status", self.mount_point(pod), "--json"))
+
+    def both_kinds_of_volume(self):
+        self.digest, other = self.model("a/weights", 512), self.model("b/weights", 512)
+        source = self.inline(None)["csi"] | {"volumeHandle": "b"}
+        source["nodePublishSecretRef"] = {"name": "s3", "namespace": "default"}
+        modes, size = {"accessModes": ["ReadOnlyMany"]}, {"storage": "1Gi"}
+        options = ["prefix b/", "region us-east-1", "allow-other", "force-path-style"]
+        self.cluster.apply(
+            "PersistentVolume", "b", spec={**modes, "capacity": size, "csi": source, "mountOptions": options}
+        )
+        claim = {**modes, "storageClassName": "", "volumeName": "b", "resources": {"requests": size}}
+        self.cluster.apply("PersistentVolumeClaim", "b", spec=claim)
+        self.pod("inline", self.inline("s3", prefix="a", warm="true"), "/model/weights")
+        self.pod("claimed", {"persistentVolumeClaim": {"claimName": "b"}}, "/model/weights", fsGroup=2000)
+        assert [self.output("inline"), self.output("claimed")] == [self.digest, other]
+        return "a pod that is not root maps 512 MiB, 4 times the driver's request, through both kinds of volume"
+
+    def second_pod(self):
+        self.pod("second", self.inline("s3", prefix="a"))
+        assert run(self.work / "reader", self.mount_point("second") / "weights").strip() == self.digest
+        assert self.status("second")["fetched_bytes"] == 0
+        return "a second pod fetches no weights"
+
+    def missing_right(self):
+        keys = self.store.limited_keys("b/")
+        self.secret("only-b", keys["AccessKeyId"], keys["SecretAccessKey"], keys["SessionToken"])
+        self.pod("stranger", self.inline("only-b", prefix="a"), "/model/weights")
+        assert self.output("stranger") == "open: Permission denied"
+        return "a pod whose credentials lack the right is refused, though the model is cached"
+
+    def plain_reasons(self):
+        self.secret("wrong", KEY, "wrong")
+        self.pod("wrong-keys", self.inline("wrong"))
+        self.pod("wrong-bucket", self.inline("s3", bucketName="absent"))
+        for reason in ("credentials are missing or refused", "has no bucket absent"):
+            until(reason, lambda reason=reason: reason in self.cluster.kubectl("get", "events"))
+        return "wrong credentials and a wrong bucket show in the pod's events"
+
+    def upgrades(self):
+        digest = self.model("c/weights", 768)
+        self.pod("loading", self.inline("s3", prefix="c", prefetch="off"), "/model/weights", "/gates/open")
+        pids = [
+            until("the load started", lambda: (status := self.status("loading"))["fetched_bytes"] and status["pid"])
+        ]
+        for parts in ("driver", "keeper", "driver,keeper"):
+            self.cluster.kubectl("-n", "kube-system", "delete", "pods", f"-l=app.kubernetes.io/component in ({parts})")
+            self.await_chart()
+            pids.append(until("resumed", lambda: self.status("loading")["pid"]))
+        self.helm("upgrade", "2")
+        status = until("resumed", lambda: self.status("loading"))
+        assert len({*pids, status["pid"]}) == 4 and status["fetched_bytes"] < 768 * MIB, (pids, status)
+        (self.work / "gates/open").touch()
+        assert self.output("loading") == digest
+        return "a cold load goes on through deletion of the driver's pod, the keeper's and both, and helm upgrade"
+
+    def rotated_token(self):
+        self.store.put("web/first", b"1")
+        self.store.put("web/later", b"2")
+        self.cluster.apply("ServiceAccount", "web", metadata={"annotations": {"eks.amazonaws.com/role-arn": ROLE}})
+        self.pod("web", self.inline(None, prefix="web", authenticationSource="pod"), account="web")
+        root = self.mount_point("web")
+        assert (root / "first").read_bytes() == b"1" and not os.access(root / "absent", os.F_OK)
+        # Kubelet keeps a token for most of its life. After a restart it asks for a new one.
+        self.cluster.kubelet.terminate()
+        self.cluster.kubelet.wait()
+        self.cluster.start_kubelet()
+        until("the right that only a new token gives", lambda: (root / "later").read_bytes() == b"2", 120)
+        assert len(set(self.sts.tokens)) == 2 and not any(t in self.cluster.logs("weightfs") for t in self.sts.tokens)
+        return "a rotated token keeps a volume working"
+
+    def examples(self):
+        self.cluster.kubectl("apply", "--dry-run=server", "-f", CHART.parent / "examples")
+        return "the API server accepts the examples"
+
+    def no_mount_left(self):
+        self.cluster.kubectl("delete", "pods", "--all", "--timeout=90s")
+        until("no mounts", lambda: "fuse.weightfs" not in Path("/proc/mounts").read_text())
+        until("no credentials", lambda: not any(Path("/run/weightfs/volumes").iterdir()))
+        until("no serving process", lambda: "weightfs serve" not in run("ps", "-eo", "args"))
+        return "deleting the pods leaves no mount, process or credential behind"
+
+
+def main():
+    os.environ.update(CREDENTIALS)
+    work = Path(sys.argv[1])
+    work.chmod(0o755)
+    try:
+        checks = Checks(work, sys.argv[2])
+        steps = [checks.both_kinds_of_volume, checks.second_pod, checks.missing_right, checks.plain_reasons]
+        for step in [*steps, checks.upgrades, checks.rotated_token, checks.examples, checks.no_mount_left]:
+            print("ok:", step(), flush=True)
+    except Exception:
+        for log in [*work.glob("kubelet.log"), *Path("/var/log/pods").glob("*/*/*.log")]:
+            print(f"--- {log.parent.parent.name}/{log.name}", *log.read_text().splitlines()[-12:], sep="\n")
+        raise
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""Cache disks of several kinds and states, fstab, and other users."""
+
+import errno
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+MIB = 1 << 20
+
+
+def sh(script, *arguments):
+    return subprocess.run(["sh", "-ec", script, "sh", *arguments], check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+@pytest.fixture
+def disk(site):
+    """Mounts something on the cache directory, $1."""
+    site.cache.mkdir()
+    yield lambda script: sh(script, site.cache)
+    sh('umount --lazy "$1"', site.cache)
+
+
+XFS = 'truncate -s 400M "$1.img"; mkfs.xfs -q "$1.img"; mount -o loop "$1.img" "$1"'
+TMPFS = 'mount -t tmpfs -o size=20m none "$1"'
+OVERLAY = 'mkdir "$1.l" "$1.u" "$1.w"; mount -t overlay -o "lowerdir=$1.l,upperdir=$1.u,workdir=$1.w" none "$1"'
+
+
+@pytest.mark.parametrize("script", [XFS, TMPFS, OVERLAY], ids=["xfs", "tmpfs", "overlayfs"])
+def test_other_filesystems_hold_the_cache(site, disk, script):
+    disk(script)
+    data = site.put("a", os.urandom(8 * MIB))
+    for fetched in (len(data), 0):
+        assert (site.mount() / "a").read_bytes() == data
+        status = site.status()
+        assert (status["fetched_bytes"], status["passthrough"]) == (fetched, True)
+        site.weightfs("unmount", site.path)
+    assert status["passthrough_opens"] == 1
+
+
+def test_a_full_disk_falls_back_to_memory_and_refuses_writes(site, disk):
+    disk(TMPFS)
+    data = site.put("a", os.urandom(60 * MIB))
+    root = site.mount("--max-cache-size=1GiB", "--writable")
+    assert (root / "a").read_bytes() == data
+    with pytest.raises(OSError) as failure:
+        (root / "a").write_bytes(bytes(30 * MIB))
+    assert errno.ENOSPC in (failure.value.errno, getattr(failure.value.__context__, "errno", 0))
+    assert site.get("a") == data
+
+
+def test_a_read_only_disk_serves_what_it_has(site, disk):
+    disk(TMPFS)
+    old = site.put("old", os.urandom(8 * MIB))
+    site.weightfs("warm", f"s3://models/{site.prefix}")
+    disk('mount -o remount,ro "$1"')
+    new = site.put("new", os.urandom(8 * MIB))
+    assert [(site.mount() / "old").read_bytes(), (site.path / "new").read_bytes()] == [old, new]
+    assert site.status()["fetched_bytes"] == len(new)
+
+
+def test_a_disk_that_fails_under_an_open_file_costs_a_refetch(site, disk):
+    disk(XFS)
+    data = site.put("a", os.urandom(30 * MIB))
+    with open(site.mount() / "a", "rb") as file:
+        start = file.read(2 * MIB)
+        disk('xfs_io -x -c shutdown "$1"')
+        assert start + file.read() == data
+    assert (site.path / "a").read_bytes() == data
+
+
+def test_a_cache_of_100000_objects_is_not_read_before_mounting(site):
+    site.mount()
+    site.weightfs("unmount", site.path)
+    (objects := site.cache / "weightfs-v1/objects/00").mkdir(parents=True)
+    for number in range(100_000):
+        os.close(os.open(objects / f"{number}.map", os.O_CREAT))
+    # Opening a pipe blocks, so the mount would never answer if it read the objects first.
+    os.mkfifo(objects / "pipe.map")
+    data = site.put("a", b"x")
+    assert (site.mount() / "a").read_bytes() == data
+
+
+def test_an_fstab_line_mounts(site, tmp_path):
+    site.put("a", b"from fstab")
+    options = f"_netdev,nofail,ro,endpoint_url={site.store.url},cache={site.cache}"
+    (tmp_path / "fstab").write_text(f"s3://models/{site.prefix} {site.path} weightfs {options} 0 0\n")
+    (tmp_path / "sbin").mkdir()
+    (tmp_path / "sbin/mount.weightfs").symlink_to(shutil.which("weightfs"))
+    script = """
+        mount -t overlay -o "lowerdir=$1/sbin:/sbin/" none /sbin/
+        mount --fstab "$1/fstab" -a; cat "$1/mnt/a"; umount "$1/mnt"
+    """
+    assert sh('unshare --mount sh -ec "$1" sh "$2"', script, tmp_path) == "from fstab"
+
+
+def test_another_user_gets_neither_status_nor_cache(site):
+    site.mount("--allow-other")
+    with tempfile.TemporaryDirectory() as public:
+        os.chmod(public, 0o755)
+        program = shutil.copy(shutil.which("weightfs"), Path(public))
+        asked = subprocess.run([program, "status", site.path], user=65534, cwd="/", capture_output=True, text=True)
+    assert asked.returncode == 1 and "owner and root" in asked.stderr
+    assert (site.cache / "weightfs-v1").stat().st_mode & 0o077 == 0
