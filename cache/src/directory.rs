@@ -70,8 +70,8 @@ impl Paths {
 impl Cache {
     /// Opens or creates a cache under `directory`, without reading its objects.
     ///
-    /// With no `limit`, the cache may take half of the space that it and the disk's free space add up to. A full
-    /// or read-only disk is no error here: what it holds can still be read.
+    /// With no `limit`, the cache may take half of the space that it and the disk's free space add up to. A full,
+    /// read-only or failing disk is no error here: what it holds can still be read.
     pub fn open(directory: &Path, limit: Option<u64>) -> Result<Self> {
         let text = fs::read_to_string("/proc/sys/kernel/random/boot_id")?.replace('-', "");
         let boot = text.trim().as_bytes().try_into().map_err(|_| io::Error::other("the boot id is malformed"))?;
@@ -83,14 +83,15 @@ impl Cache {
         let ledger = Ledger::new(root.join("ledger"));
         let used = match make_private_directory(&root).and_then(|()| ledger.update(|balance| balance.used)) {
             Ok(used) => used,
-            Err(error) if is_full_or_read_only(&error) && directory.is_dir() => {
+            Err(error) if is_disk_trouble(&error, directory) => {
                 tracing::warn!(?directory, "the cache cannot grow ({error}); new blocks will be kept in memory");
                 0
             }
             Err(error) => return Err(Error::Io(error)),
         };
-        let disk = nix::sys::statvfs::statvfs(directory).map_err(io::Error::from)?;
-        let limit = limit.unwrap_or(used.saturating_add(disk.blocks_available() * disk.fragment_size()) / 2);
+        let free =
+            nix::sys::statvfs::statvfs(directory).map_or(0, |disk| disk.blocks_available() * disk.fragment_size());
+        let limit = limit.unwrap_or(used.saturating_add(free) / 2);
         Ok(Self(Arc::new(Shared { root, limit, boot, ledger, victims: Mutex::default() })))
     }
 
@@ -168,7 +169,11 @@ impl Cache {
                 let data = self.create(&paths, &file, &header, content);
                 Some((header, data.inspect_err(|_| self.0.discard(&paths, &file))?))
             } else {
-                let data = OpenOptions::new().read(true).write(writable).open(&paths.data).ok();
+                let data = match OpenOptions::new().read(true).write(writable).open(&paths.data) {
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+                    // Running out of descriptors is no reason to discard an object.
+                    outcome => Some(outcome?),
+                };
                 let header = Header::read(&file).filter(|h| h.name == name && h.size == size);
                 let header = header.filter(|header| header.file_length() == metadata.len());
                 header.zip(data.filter(|data| data.metadata().is_ok_and(|metadata| metadata.len() == size)))
@@ -202,9 +207,11 @@ impl Cache {
     }
 }
 
-fn is_full_or_read_only(error: &io::Error) -> bool {
-    use io::ErrorKind::{QuotaExceeded, ReadOnlyFilesystem, StorageFull};
-    matches!(error.kind(), ReadOnlyFilesystem | StorageFull | QuotaExceeded)
+/// As opposed to a wrong path, which the user should hear of.
+fn is_disk_trouble(error: &io::Error, directory: &Path) -> bool {
+    use io::ErrorKind::{QuotaExceeded, ReadOnlyFilesystem, StorageFull, TimedOut};
+    error.raw_os_error() == Some(nix::libc::EIO)
+        || matches!(error.kind(), ReadOnlyFilesystem | StorageFull | QuotaExceeded | TimedOut) && directory.is_dir()
 }
 
 fn private_file() -> OpenOptions {

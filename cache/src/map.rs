@@ -44,6 +44,7 @@ pub(crate) struct Seal([u8; 56]);
 
 impl Seal {
     pub const NONE: Self = Self([0; 56]);
+    pub const BROKEN: Self = Self([0xff; 56]);
 
     pub fn new(data: &Metadata, boot: &BootId) -> Self {
         let mut bytes = [0; 56];

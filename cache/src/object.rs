@@ -238,6 +238,8 @@ impl Object {
 
     fn forget(&self, block: u64) {
         tracing::warn!(path = ?self.paths.data, block, "a cached block failed its checksum and will be fetched again");
+        // Other handles still count the block as present. This makes them check before they vouch for it.
+        let _ = self.map.set_seal(Seal::BROKEN);
         // Should the map refuse the change, the next reader finds the same mismatch.
         let _ = self.map.set_presence(&(block..block + 1), false);
         self.mark(block, ABSENT);

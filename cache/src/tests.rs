@@ -113,6 +113,19 @@ fn a_changed_byte_breaks_the_seal_and_costs_one_block() {
 }
 
 #[test]
+fn rot_that_one_user_finds_is_not_vouched_for_by_another() {
+    let directory = tempfile::tempdir().unwrap();
+    let (cache, bytes) = (Cache::open(directory.path(), None).unwrap(), content(7, 2 * MIB));
+    let serving = fill(&cache, "a", &bytes);
+    serving.whole_file().unwrap();
+    let data = open_only(directory.path(), "data");
+    let modified = data.metadata().unwrap().modified().unwrap();
+    data.write_all_at(&[!bytes[0]], 0).and_then(|()| data.set_modified(modified)).unwrap();
+    assert_eq!(cache.existing("a", 2 * MIB).unwrap().verify().unwrap(), 1);
+    assert!(serving.whole_file().is_err());
+}
+
+#[test]
 fn a_truncated_file_is_replaced_and_never_grown_again() {
     for extension in ["data", "map"] {
         let directory = tempfile::tempdir().unwrap();

@@ -87,7 +87,8 @@ pub fn run(run_directory: &Path) -> anyhow::Result<()> {
     let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
     signals.thread_block()?;
     let (signals, predecessor) = (SignalFd::new(&signals)?, connect(run_directory).ok());
-    let mut held = predecessor.as_ref().and_then(|old| receive_greeting(old).ok()).unwrap_or_default();
+    // If the handover fails, the old keeper must stay. Kubelet will start this one again.
+    let mut held = predecessor.as_ref().map(receive_greeting).transpose()?.unwrap_or_default();
     let (listener, fresh) = (new_socket()?, run_directory.join("keeper.new"));
     let _ = std::fs::remove_file(&fresh);
     socket::bind(listener.as_raw_fd(), &UnixAddr::new(&fresh)?)?;

@@ -209,6 +209,19 @@ impl Blob {
         }
     }
 
+    /// A disk that cannot be written may still be read, so the object is kept unless it is damaged.
+    pub(super) fn note_write_error(&self, object: &Arc<Object>, error: &Error) {
+        match error {
+            Error::Io(_) => self.rest_disk(),
+            _ => self.note_disk_error(object, error),
+        }
+    }
+
+    fn rest_disk(&self) {
+        self.bypassed.store(true, Ordering::Relaxed);
+        self.state.lock().disk_failed = Some(Instant::now());
+    }
+
     /// Lets go of an object that is damaged or unreadable, so that its blocks are fetched again.
     pub(super) fn note_disk_error(&self, object: &Arc<Object>, error: &Error) {
         if matches!(error, Error::Absent | Error::Full) {
@@ -217,8 +230,7 @@ impl Blob {
         if self.disk.write().take_if(|current| Arc::ptr_eq(current, object)).is_some() {
             tracing::warn!(path = self.version.path, "the cached copy is unusable and will be fetched again: {error}");
             if !matches!(error, Error::Damaged) {
-                self.bypassed.store(true, Ordering::Relaxed);
-                self.state.lock().disk_failed = Some(Instant::now());
+                self.rest_disk();
             }
         }
     }

@@ -66,7 +66,7 @@ impl Fetcher {
 
     pub(super) fn reserve(&self, blob: &Blob, blocks: &Range<u64>) -> Option<Arc<Object>> {
         let reserved = blob.disk_for_writing().and_then(|object| {
-            object.reserve(blocks.clone()).inspect_err(|error| blob.note_disk_error(&object, error))?;
+            object.reserve(blocks.clone()).inspect_err(|error| blob.note_write_error(&object, error))?;
             Ok(object)
         });
         if let Err(error) = &reserved
@@ -82,7 +82,7 @@ impl Fetcher {
         // The kernel takes one write to a file at a time. Queueing here keeps that wait out of the measurement.
         let _turn = blob.writing.lock();
         let (start, awake_before) = (Instant::now(), time_awake());
-        let outcome = object.write(first_block, pieces).map_err(|error| blob.note_disk_error(object, &error));
+        let outcome = object.write(first_block, pieces).map_err(|error| blob.note_write_error(object, &error));
         let asleep = || start.elapsed().saturating_sub(time_awake().saturating_sub(awake_before));
         let wait =
             (start.elapsed() > SLOW_WRITE).then(asleep).filter(|&asleep| asleep > SLOW_WRITE && is_disk_behind());

@@ -40,13 +40,20 @@ impl Caller {
         self.status_fields(&["Tgid:"]).first().and_then(|id| id.parse().ok()).unwrap_or(0)
     }
 
+    /// For work that is safe to drop halfway.
+    pub async fn unless_killed<T>(&self, work: impl Future<Output = super::Result<T>>) -> super::Result<T> {
+        tokio::select! {
+            outcome = work => outcome,
+            () = self.killed() => Err(fuser::Errno::EINTR),
+        }
+    }
+
     /// Returns once the thread is being killed. A mere signal must not end a wait: the fault would become SIGBUS.
-    pub async fn killed(&self) {
+    async fn killed(&self) {
         loop {
-            // The kernel sends no interrupt for readahead or direct reads, so those need the timer.
-            let _ = tokio::time::timeout(Duration::from_millis(250), self.interrupt.notified()).await;
-            let pending = self.status_fields(&["SigPnd:", "ShdPnd:"]);
-            if pending.iter().any(|mask| u64::from_str_radix(mask, 16).is_ok_and(|mask| mask & SIGKILL_BIT != 0)) {
+            // The kernel sends no interrupt for readahead or direct reads.
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            if self.has_sigkill_in(&["SigPnd:", "ShdPnd:"]) {
                 return;
             }
         }
@@ -61,9 +68,8 @@ impl Caller {
         let stat = fs::read_to_string(format!("/proc/{}/stat", self.thread)).unwrap_or_default();
         let exit_code =
             stat.rsplit_once(") ").and_then(|(_, fields)| fields.split(' ').nth(49)?.trim().parse::<u32>().ok());
-        let pending = self.status_fields(&["ShdPnd:"]);
-        exit_code.is_some_and(|code| code & 0x7f != 0)
-            || pending.iter().any(|mask| u64::from_str_radix(mask, 16).is_ok_and(|mask| mask & SIGKILL_BIT != 0))
+        // The threads of a process that exits normally are ended by a SIGKILL of their own, which does not count.
+        exit_code.is_some_and(|code| code & 0x7f != 0) || self.has_sigkill_in(&["ShdPnd:"])
     }
 
     /// Whether the process can still write to the file through another descriptor, as after `dup`.
@@ -75,6 +81,12 @@ impl Caller {
     pub fn has_child_that_writes(&self, inodes: [u64; 2]) -> bool {
         let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", self.thread)).unwrap_or_default();
         children.split_whitespace().filter_map(|child| child.parse().ok()).any(|child| can_write(child, inodes))
+    }
+
+    fn has_sigkill_in(&self, masks: &[&str]) -> bool {
+        self.status_fields(masks)
+            .iter()
+            .any(|mask| u64::from_str_radix(mask, 16).is_ok_and(|mask| mask & SIGKILL_BIT != 0))
     }
 
     fn status_fields(&self, names: &[&str]) -> Vec<String> {

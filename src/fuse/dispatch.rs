@@ -66,14 +66,6 @@ fn reply_written(reply: ReplyWrite, length: usize, outcome: Result<()>) {
     }
 }
 
-/// For work that is safe to drop halfway.
-async fn unless_killed<T>(caller: &Caller, work: impl Future<Output = Result<T>>) -> Result<T> {
-    tokio::select! {
-        outcome = work => outcome,
-        () = caller.killed() => Err(Errno::EINTR),
-    }
-}
-
 impl Filesystem for Dispatcher {
     fn init(&mut self, _: &Request, kernel: &mut KernelConfig) -> std::io::Result<()> {
         session::negotiate(&self.0, kernel);
@@ -88,7 +80,7 @@ impl Filesystem for Dispatcher {
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let name = name.to_owned();
         self.0.spawn(request, async move |fs, caller| {
-            reply_entry(reply, unless_killed(&caller, fs.lookup(&caller, parent.0, &name)).await);
+            reply_entry(reply, caller.unless_killed(fs.lookup(&caller, parent.0, &name)).await);
         });
     }
 
@@ -209,7 +201,7 @@ impl Filesystem for Dispatcher {
 
     fn readdir(&self, request: &Request, node: INodeNo, handle: FileHandle, offset: u64, mut reply: ReplyDirectory) {
         self.0.spawn(request, async move |fs, caller| {
-            match unless_killed(&caller, fs.readdir(node.0, handle.0, offset, &mut reply)).await {
+            match caller.unless_killed(fs.readdir(node.0, handle.0, offset, &mut reply)).await {
                 Ok(()) => reply.ok(),
                 Err(errno) => reply.error(errno),
             }
@@ -258,7 +250,8 @@ impl Filesystem for Dispatcher {
         _: Owner,
         reply: ReplyCreate,
     ) {
-        match self.0.create(&Caller::new(request), parent.0, name) {
+        let name = name.to_owned();
+        self.0.spawn(request, async move |fs, caller| match fs.create(&caller, parent.0, &name).await {
             Ok((answer, opened)) => {
                 reply.created(
                     &answer.name_ttl,
@@ -269,7 +262,7 @@ impl Filesystem for Dispatcher {
                 );
             }
             Err(errno) => reply.error(errno),
-        }
+        });
     }
 
     fn mkdir(&self, _: &Request, parent: INodeNo, name: &OsStr, _: u32, _: u32, _: Owner, reply: ReplyEntry) {

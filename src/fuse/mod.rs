@@ -55,6 +55,10 @@ pub struct Fs {
     redirected: moka::sync::Cache<(u32, String), bool>,
     /// Requests that are being answered by a task, by id.
     pending: Mutex<HashMap<u64, Arc<Notify>>>,
+    /// Held by a rename that takes the turns of two drafts.
+    replacing_draft: tokio::sync::Mutex<()>,
+    /// Keeps files from being created under a name that is about to change.
+    moving_directory: tokio::sync::RwLock<()>,
     tasks: tokio_util::task::TaskTracker,
     on_first_answer: Mutex<Option<Box<dyn FnOnce() + Send>>>,
     can_resend: bool,
@@ -108,6 +112,8 @@ impl Fs {
             pusher: push::Pusher::start(device.try_clone()?)?,
             redirected: moka::sync::Cache::builder().max_capacity(4096).time_to_live(Duration::from_secs(5)).build(),
             pending: Mutex::default(),
+            replacing_draft: tokio::sync::Mutex::default(),
+            moving_directory: tokio::sync::RwLock::default(),
             tasks: tokio_util::task::TaskTracker::new(),
             on_first_answer: Mutex::default(),
             earlier: inherited.get("counters").unwrap_or_default(),

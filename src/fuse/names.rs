@@ -116,8 +116,10 @@ impl Fs {
                 (version.size, SystemTime::UNIX_EPOCH + Duration::from_secs(version.modified.max(0) as u64))
             }
             Content::Draft(id) => {
-                let metadata = self.uploads.get(*id).ok_or(Errno::ESTALE)?.file.metadata()?;
-                (metadata.len(), metadata.modified()?)
+                let draft = self.uploads.get(*id).ok_or(Errno::ESTALE)?;
+                // The kernel appends at the last size that it was told, so it must never hear of half a copy.
+                let (base, metadata) = (draft.being_filled_from(), draft.file.metadata()?);
+                (base.map_or(metadata.len(), |base| base.size), metadata.modified()?)
             }
         };
         let kind = kind_of(content);

@@ -71,10 +71,14 @@ impl Fs {
         is_direct: bool,
     ) -> Result<Option<Opened>> {
         let (start, opener) = (Instant::now(), caller.process());
+        let is_kept_for_a_load =
+            self.loads.version_in_use(&version.path).is_some_and(|kept| kept.same_content(version));
         let file = self.attach(version, opener);
         let blob = &file.reader.blob;
-        self.check_access(&file).await?;
-        self.redirect_if_superseded(caller, version).await?;
+        caller.unless_killed(self.check_access(&file)).await?;
+        if !is_kept_for_a_load || blob.is_stale() {
+            self.redirect_if_superseded(caller, version).await?;
+        }
         if self.passthrough.is_on()
             && !is_direct
             && file.reader.is_whole()
@@ -106,7 +110,15 @@ impl Fs {
             self.passthrough.note_open();
             *file.backing.lock() = whole;
         }
-        let handle = Handle { id: caller.request, node: node.id, access, opener, is_direct, writers: Vec::new() };
+        let handle = Handle {
+            id: caller.request,
+            node: node.id,
+            access,
+            opener,
+            is_direct,
+            is_closed: false,
+            writers: Vec::new(),
+        };
         self.open_files.lock().insert(handle.id, file.clone());
         table.put_handle(handle.clone());
         Ok(Some(Opened::new(&handle, !has_stale_pages)))

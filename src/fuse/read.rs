@@ -32,10 +32,7 @@ impl Fs {
         }
         self.spawn(request, async move |fs, caller| {
             let start = Instant::now();
-            let outcome = tokio::select! {
-                outcome = fs.read_slowly(&caller, &file, bytes, &mut reply) => outcome,
-                () = caller.killed() => Err(Errno::EINTR),
-            };
+            let outcome = caller.unless_killed(fs.read_slowly(&caller, &file, bytes, &mut reply)).await;
             fs.fetcher.note_wait(start.elapsed());
             outcome.err().zip(reply).into_iter().for_each(|(errno, reply)| reply.error(errno));
         });

@@ -24,7 +24,7 @@ impl Content {
     fn is_same(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Directory, Self::Directory) => true,
-            (Self::Object(a), Self::Object(b)) => a.same_content(b),
+            (Self::Object(a), Self::Object(b)) => a.path == b.path && a.same_content(b),
             (Self::Draft(a), Self::Draft(b)) => a == b,
             _ => false,
         }
@@ -87,6 +87,8 @@ pub struct Handle {
     /// The process that opened it, or 0 if it is outside our PID namespace.
     pub opener: u32,
     pub is_direct: bool,
+    /// Its opener has closed it, though the kernel may not have released it yet.
+    pub is_closed: bool,
     /// The descriptor tables that have written through it, by lock owner.
     pub writers: Vec<u64>,
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fuser::{Errno, RenameFlags};
+use futures::future::OptionFuture;
 
 use super::caller::Caller;
 use super::names::Answer;
@@ -13,7 +14,7 @@ use super::write::save_errno;
 use super::{Fs, Result};
 use crate::load::warm;
 use crate::store::{Expect, Version};
-use crate::text::split_path;
+use crate::text::{below, split_path};
 
 /// How long a save is held up so that readers of the version that it replaces can keep theirs.
 const KEEP_FOR_READERS: Duration = Duration::from_secs(600);
@@ -23,6 +24,7 @@ impl Fs {
         self.require(true)?;
         let path = self.child_path(parent, name)?;
         self.uploads.keep_directory(&path);
+        self.namespace.record_new_directory(&path);
         let node = self.table.lock().look_up(&path, Content::Directory, false);
         self.answer(&node, Duration::ZERO)
     }
@@ -52,6 +54,11 @@ impl Fs {
             return Err(Errno::EINVAL);
         }
         self.uploads.keep_directory(split_path(to).0);
+        // One rename at a time holds turns, so that two cannot each wait for the other's.
+        let replacing = if self.uploads.at(to).is_some() { Some(self.replacing_draft.lock().await) } else { None };
+        let displaced = self.uploads.at(to).filter(|_| replacing.is_some() && from != to);
+        let _its_turn = OptionFuture::from(displaced.as_ref().map(|draft| draft.turn.write())).await;
+        self.keep_for_readers(from).await;
         loop {
             let target = self.find(to).await?.0;
             let expect = match &target {
@@ -61,12 +68,16 @@ impl Fs {
             };
             self.keep_for_readers(to).await;
             match self.find(from).await?.0 {
-                None if caller.is_resent && target.is_some() => self.move_nodes(from, to, |_| None),
+                None if caller.is_resent && target.is_some() => self.move_nodes(from, to, |old| match &expect {
+                    Expect::Version(copy) if copy.size == old.size => Some(copy.clone()),
+                    _ => None,
+                }),
                 None => return Err(Errno::ENOENT),
                 Some(Content::Directory) => {
                     if target.is_some() && !caller.is_resent {
                         self.require_empty(to).await?;
                     }
+                    let _no_new_files = self.moving_directory.write().await;
                     let copies = self.uploads.move_directory(from, to).await.map_err(save_errno)?;
                     let copy_of = |old: &Version| copies.get(&old.path).filter(|copy| copy.0.same_content(old));
                     self.move_nodes(from, to, |old| copy_of(old).map(|copy| copy.1.clone()));
@@ -82,7 +93,6 @@ impl Fs {
                     if draft.is_finished() {
                         continue;
                     }
-                    self.keep_for_readers(from).await;
                     self.uploads.move_draft(&draft, to, &expect).await.map_err(save_errno)?;
                     self.move_nodes(from, to, |_| None);
                 }
@@ -106,10 +116,12 @@ impl Fs {
         if self.entries(directory).await?.is_empty() { Ok(()) } else { Err(Errno::ENOTEMPTY) }
     }
 
-    /// Caches what is open at `path` before we replace it, since the bucket may keep no old versions.
+    /// Caches what is open at or below `path` before we replace it, since the bucket may keep no old versions.
     pub(super) async fn keep_for_readers(&self, path: &str) {
         let open: Vec<_> = self.open_files.lock().values().map(|file| Arc::clone(&file.reader.blob)).collect();
-        for blob in open.into_iter().filter(|blob| blob.version.path == path && !blob.is_complete()) {
+        for blob in open.into_iter().filter(|blob| {
+            (blob.version.path == path || below(path, &blob.version.path).is_some()) && !blob.is_complete()
+        }) {
             let blobs = [blob];
             let kept = tokio::time::timeout(KEEP_FOR_READERS, warm::fill(&self.fetcher, &blobs, |_| ())).await;
             if !matches!(kept, Ok(Ok(()))) {

@@ -38,13 +38,14 @@ impl Fs {
         self.uploads.get(id).ok_or(Errno::EIO)
     }
 
-    pub(super) fn create(&self, caller: &Caller, parent: u64, name: &OsStr) -> Result<(Answer, Opened)> {
+    pub(super) async fn create(&self, caller: &Caller, parent: u64, name: &OsStr) -> Result<(Answer, Opened)> {
         self.require(true)?;
+        let _names_stand_still = self.moving_directory.read().await;
         let path = self.child_path(parent, name)?;
         self.uploads.keep_directory(split_path(&path).0);
         let draft = match self.uploads.get(caller.request) {
             Some(draft) => draft,
-            None => self.uploads.start(caller.request, &path, Expect::Nothing)?,
+            None => self.uploads.start(caller.request, &path, Expect::Nothing, false)?,
         };
         let mut table = self.table.lock();
         let node = table.look_up(&path, Content::Draft(draft.id), false);
@@ -56,13 +57,7 @@ impl Fs {
     pub(super) async fn open_draft(&self, caller: &Caller, node: &Node, id: u64, flags: i32) -> Result<Option<Opened>> {
         let is_still_draft =
             || self.table.lock().node(node.id).is_ok_and(|node| matches!(node.content, Content::Draft(_)));
-        if let Some(Expect::Version(base)) =
-            self.uploads.get(id).filter(|_| id == caller.request).map(|draft| draft.base())
-        {
-            // A predecessor died in this very open, perhaps halfway through its copy.
-            self.table.lock().change(node.id, |node| node.content = Content::Object(Arc::new(base)));
-            return Ok(None);
-        }
+
         let Some(draft) = self.uploads.get(id) else {
             return if is_still_draft() { Err(Errno::ESTALE) } else { Ok(None) };
         };
@@ -90,6 +85,7 @@ impl Fs {
     ) -> Result<Option<Opened>> {
         let (truncates, redirection) = (flags & O_TRUNC != 0, (caller.thread, node.path.clone()));
         self.require(if truncates { self.config.rights.overwrite } else { self.config.rights.edit })?;
+        let copies = !truncates || version.size == 0;
         let (draft, _turn) = {
             let mut table = self.table.lock();
             let Node { content: Content::Object(_), may_be_pushed, .. } = *table.node(node.id)? else {
@@ -100,7 +96,7 @@ impl Fs {
                 self.redirected.insert(redirection, true);
                 return Err(Errno::ESTALE);
             }
-            let draft = self.uploads.start(caller.request, &node.path, Expect::Version((**version).clone()))?;
+            let draft = self.uploads.start(caller.request, &node.path, Expect::Version((**version).clone()), copies)?;
             // Nobody can have the draft yet, and nobody may see it until it holds the object's bytes.
             let turn = draft.turn.clone().try_write_owned();
             table.change(node.id, |node| (node.content, node.has_stale_pages) = (Content::Draft(draft.id), true));
@@ -108,7 +104,7 @@ impl Fs {
             (draft, turn)
         };
         self.redirected.remove(&redirection);
-        if !truncates || version.size == 0 {
+        if copies {
             if let Err(errno) = self.copy_into(&draft, version).await {
                 self.uploads.finish(&draft).await;
                 self.uploads.discard(&draft);
@@ -199,7 +195,7 @@ impl Fs {
                 let _turn = draft.turn.read().await;
                 self.resize(&draft, size)
             };
-            let has_other_writer = self.writers_of(draft.id) > 1;
+            let has_other_writer = self.is_written_by_another(&draft, handle);
             if resized.is_ok() && !has_other_writer { self.commit(&draft, false).await } else { resized }
         };
         let outcome = outcome.await;
@@ -222,10 +218,13 @@ impl Fs {
             if is_visible { caller.process() == handle.opener } else { handle.writers.first() == Some(&owner) };
         // Of a process that we cannot see, nothing is known until it has written.
         let may_be_opener = is_opener || !is_visible && handle.writers.is_empty();
-        if !draft.is_dirty() || !(may_be_opener || handle.writers.contains(&owner)) {
+        if !(may_be_opener || handle.writers.contains(&owner)) {
             return Ok(());
         }
-        if caller.is_dying().await {
+        if draft.is_dirty() && caller.is_dying().await {
+            if handle.writers.is_empty() && self.is_written_by_another(&draft, id) {
+                return Ok(());
+            }
             self.uploads.spoil(&draft, "its writer was killed");
             return Err(Errno::EINTR);
         }
@@ -233,7 +232,10 @@ impl Fs {
         if !is_opener || is_handed_on || caller.still_writes(inodes) {
             return Ok(());
         }
-        self.commit(&draft, false).await
+        let is_bystander = handle.writers.is_empty() && self.is_written_by_another(&draft, id);
+        // Its release comes later, in the background, and must not hold up the next writer's close.
+        self.table.lock().put_handle(Handle { is_closed: true, ..handle });
+        if is_bystander { Ok(()) } else { self.commit(&draft, false).await }
     }
 
     pub(super) async fn fsync(&self, handle: u64) -> Result<()> {
@@ -248,6 +250,13 @@ impl Fs {
         self.uploads.commit(draft, insists).await.map_err(save_errno)?;
         self.loads.forget(&draft.path());
         Ok(())
+    }
+
+    /// Whether another handle has it open to write. Its close, not ours, says that the file is whole.
+    fn is_written_by_another(&self, draft: &Draft, own_handle: u64) -> bool {
+        let (table, access) = (self.table.lock(), Access::Draft { id: draft.id, writes: true });
+        let mut others = table.handles().filter(|handle| handle.access == access && handle.id != own_handle);
+        others.any(|other| !other.is_closed)
     }
 
     fn writers_of(&self, id: u64) -> usize {
@@ -287,6 +296,14 @@ impl Fs {
     /// Ends the drafts that a predecessor had no time to. One that no close has published stays unpublished.
     pub(super) fn resume_writes(self: &Arc<Self>) {
         for draft in self.uploads.all().into_iter().filter(|draft| self.writers_of(draft.id) == 0) {
+            if let Some(base) = draft.being_filled_from().map(Arc::new) {
+                let mut table = self.table.lock();
+                for node in table.nodes_of_draft(draft.id) {
+                    table.change(node, |node| node.content = Content::Object(base.clone()));
+                }
+                self.uploads.discard(&draft);
+                continue;
+            }
             let fs = self.clone();
             self.tasks.spawn(async move {
                 // The request that was making it may be about to be resent.
@@ -302,8 +319,15 @@ impl Fs {
 
 fn open_handle(table: &mut Table, caller: &Caller, node: u64, draft: &Draft, writes: bool) -> Opened {
     let access = Access::Draft { id: draft.id, writes };
-    let handle =
-        Handle { id: caller.request, node, access, opener: caller.process(), is_direct: false, writers: Vec::new() };
+    let handle = Handle {
+        id: caller.request,
+        node,
+        access,
+        opener: caller.process(),
+        is_direct: false,
+        is_closed: false,
+        writers: Vec::new(),
+    };
     table.put_handle(handle.clone());
     Opened::new(&handle, false)
 }

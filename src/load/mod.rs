@@ -85,6 +85,7 @@ impl Loads {
         if let Some((model, index)) = self.model_of(version) {
             let mut state = model.state.lock();
             let shard = &mut state.shards[index];
+            shard.was_taken = shard.was_opened;
             (shard.version, shard.blob, shard.was_opened) = (Some(version.clone()), Some(reader.blob.clone()), true);
             shard.openers.push(pid);
             drop(state);
@@ -99,8 +100,9 @@ impl Loads {
     pub fn version_in_use(&self, path: &str) -> Option<Arc<Version>> {
         let (model, index) = self.registry.lock().members.get(path).cloned()?;
         let state = model.state.lock();
-        let opened = state.shards.iter().filter(|shard| shard.was_opened).count();
-        let is_in_progress = (1..state.shards.len()).contains(&opened) && state.last_active.elapsed() < PAUSE;
+        let has_begun = state.shards.len() > 1 && state.shards.iter().any(|shard| shard.was_opened);
+        let is_in_progress =
+            has_begun && !state.shards.iter().all(|shard| shard.was_taken) && state.last_active.elapsed() < PAUSE;
         state.shards[index].version.clone().filter(|_| is_in_progress)
     }
 
@@ -266,6 +268,7 @@ impl Drop for Reader {
         if let Some(position) = shard.openers.iter().position(|&pid| pid == self.pid) {
             shard.openers.swap_remove(position);
         }
+        shard.was_taken = true;
         if shard.openers.is_empty() {
             shard.let_go();
         }

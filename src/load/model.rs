@@ -44,6 +44,8 @@ pub(super) struct Shard {
     /// The process behind each open handle.
     pub openers: Vec<u32>,
     pub was_opened: bool,
+    /// Closed, or opened again. safetensors opens each file twice, and both must get one version.
+    pub was_taken: bool,
     cached: u64,
     /// Plans made before the shard had been looked up.
     deferred: Vec<Fetch>,

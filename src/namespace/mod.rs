@@ -128,6 +128,12 @@ impl Namespace {
         self.amend(path, change).await;
     }
 
+    /// Notes that a new directory is empty, for use if the store cannot be asked.
+    pub fn record_new_directory(&self, path: &str) {
+        let slot = self.slots.get_with(Question::Directory(path.to_owned()), Arc::default);
+        slot.answer.lock().get_or_insert_with(|| Arc::new(Listing { as_of: None, ..Listing::new(Coverage::Whole) }));
+    }
+
     /// Forgets everything, after a change to a whole tree.
     pub fn clear(&self) {
         self.slots.invalidate_all();
@@ -168,8 +174,17 @@ impl Namespace {
             if let Some(listing) = known(&slot).filter(is_fresh) {
                 return Ok(listing);
             }
-            let listing =
-                Arc::new(this.ask(&its_question, whole, this.patience.saturating_sub(asked.elapsed())).await?);
+            // A program makes dozens of lookups, so they share one wait for an outage rather than each having its own.
+            let listing = Arc::new(
+                this.ask(&its_question, whole, this.patience.saturating_sub(asked.elapsed().max(this.store.outage())))
+                    .await?,
+            );
+            if listing.coverage == Coverage::Denied
+                && slot.answer.lock().as_ref().is_some_and(|old| old.coverage != Coverage::Denied)
+            {
+                // It was allowed a moment ago. Taking the refusal at its word would turn files into directories.
+                return Err(StoreError::new(ErrorKind::Credentials, "the store now refuses a listing that it gave"));
+            }
             *slot.answer.lock() = Some(listing.clone());
             if this.slots.get(&its_question).is_some_and(|current| Arc::ptr_eq(&current, &slot)) {
                 this.slots.insert(its_question, slot);
@@ -222,8 +237,9 @@ impl Namespace {
                 outcome => outcome,
             },
             Question::Path(path) => {
-                let mut listing = Listing::new(Coverage::Whole);
-                listing.entries.extend(self.ask_path(path, limit).await?.map(|e| (split_path(path).1.to_owned(), e)));
+                let (entry, coverage) = self.ask_path(path, limit).await?;
+                let mut listing = Listing::new(coverage);
+                listing.entries.extend(entry.map(|entry| (split_path(path).1.to_owned(), entry)));
                 Ok(listing)
             }
         }
@@ -246,18 +262,19 @@ impl Namespace {
         if whole { Err(too_many()) } else { Ok(listing) }
     }
 
-    async fn ask_path(&self, path: &str, limit: Duration) -> Result<Option<Entry>> {
+    async fn ask_path(&self, path: &str, limit: Duration) -> Result<(Option<Entry>, Coverage)> {
         let inside = join_path(path, "");
         let (object, children) = tokio::join!(self.store.head(path, limit), self.store.has_any(&inside, limit));
         match (object, children) {
-            (_, Ok(true)) => Ok(Some(Entry::Directory)),
+            (_, Ok(true)) => Ok((Some(Entry::Directory), Coverage::Whole)),
             (_, Err(error)) if error.kind != ErrorKind::Denied => Err(error),
-            (Ok(version), _) => Ok(Some(Entry::File(Arc::new(version)))),
+            (Ok(version), _) => Ok((Some(Entry::File(Arc::new(version))), Coverage::Whole)),
             // With no right to list, nothing tells a directory from a name that does not exist.
             (Err(error), Err(_)) if matches!(error.kind, ErrorKind::NotFound | ErrorKind::Denied) => {
-                Ok(Some(Entry::Directory))
+                let coverage = if error.kind == ErrorKind::Denied { Coverage::Denied } else { Coverage::Whole };
+                Ok((Some(Entry::Directory), coverage))
             }
-            (Err(error), _) if error.kind == ErrorKind::NotFound => Ok(None),
+            (Err(error), _) if error.kind == ErrorKind::NotFound => Ok((None, Coverage::Whole)),
             (Err(error), _) => Err(error),
         }
     }

@@ -60,15 +60,17 @@ impl Refreshing {
         let mut held = self.held.lock().await;
         let refused = self.refused.load(Ordering::Relaxed);
         let is_good = |held: &Held| held.loaded.elapsed() < if refused { SHORTEST_USE } else { held.good_for };
-        let current = match held.take() {
-            Some(current) if is_good(&current) => current,
-            old => self.renew(old.and_then(|old| old.outcome.ok())).await,
-        };
-        held.insert(current).outcome.clone().map_err(CredentialsError::provider_error)
+        if !held.as_ref().is_some_and(is_good) {
+            self.refused.store(false, Ordering::Relaxed);
+            let old = held.as_ref().and_then(|old| old.outcome.clone().ok());
+            // The request may give up on us in the middle. The next ones then go on with the old keys for a while.
+            *held = old.clone().map(|old| Held { outcome: Ok(old), loaded: Instant::now(), good_for: LOAD_TIMEOUT });
+            *held = Some(self.renew(old).await);
+        }
+        held.as_ref().map_or(Err(String::new()), |held| held.outcome.clone()).map_err(CredentialsError::provider_error)
     }
 
     async fn renew(&self, old: Option<Credentials>) -> Held {
-        self.refused.store(false, Ordering::Relaxed);
         let loaded = tokio::time::timeout(LOAD_TIMEOUT, self.load()).await;
         let (outcome, good_for) = match loaded.unwrap_or(Err(CredentialsError::provider_timed_out(LOAD_TIMEOUT))) {
             Ok(fresh) => {

@@ -74,6 +74,8 @@ impl<E: ProvideErrorMetadata + Error + 'static> From<SdkError<E, HttpResponse>> 
                 ErrorKind::Transient
             }
             (403, _) => ErrorKind::Denied,
+            // A page with no S3 code is from a proxy in front of the store. The answer to HEAD has no page at all.
+            (404, "") if failure.raw().body().bytes().is_some_and(|page| !page.is_empty()) => ErrorKind::Transient,
             (404, _) => ErrorKind::NotFound,
             (409 | 412 | 416, _) => ErrorKind::Changed,
             (501, _) => ErrorKind::Rejected,

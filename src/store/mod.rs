@@ -75,7 +75,8 @@ pub struct Store {
     superseded: moka::sync::Cache<(String, String), ()>,
     quirks: Quirks,
     last_error: Mutex<Option<String>>,
-    failing_since: Mutex<Option<Instant>>,
+    /// The first and the latest failure since the last answer.
+    failures: Mutex<Option<(Instant, Instant)>>,
 }
 
 impl Store {
@@ -91,7 +92,7 @@ impl Store {
             superseded: moka::sync::Cache::new(10_000),
             quirks: Quirks::default(),
             last_error: Mutex::default(),
-            failing_since: Mutex::default(),
+            failures: Mutex::default(),
         }))
     }
 
@@ -109,7 +110,9 @@ impl Store {
 
     /// For how long every request has failed.
     pub fn outage(&self) -> Duration {
-        self.failing_since.lock().map_or(Duration::ZERO, |since| since.elapsed())
+        // When nothing has been asked for a while, nothing is known.
+        let is_current = |(_, latest): &(Instant, Instant)| latest.elapsed() < Duration::from_secs(60);
+        self.failures.lock().filter(is_current).map_or(Duration::ZERO, |(first, _)| first.elapsed())
     }
 
     fn client(&self) -> Client {

@@ -44,7 +44,7 @@ impl Store {
                 }
             };
             let redirected = self.note_failure(&error);
-            refusals += u32::from(error.kind != ErrorKind::Transient);
+            refusals += u32::from(error.kind != ErrorKind::Transient && error.status != 0);
             let pause = backoff.next_pause();
             // Five pauses are long enough for credentials to be loaded afresh.
             if !(redirected || error.may_pass()) || refusals > 5 || start.elapsed() + pause > limit {
@@ -55,7 +55,7 @@ impl Store {
     }
 
     pub(super) fn note_success(&self) {
-        if self.failing_since.lock().take().is_some_and(|since| since.elapsed().as_secs() >= 2) {
+        if self.failures.lock().take().is_some_and(|(first, _)| first.elapsed().as_secs() >= 2) {
             tracing::info!("the store answers again");
         }
     }
@@ -66,7 +66,8 @@ impl Store {
             credentials.note_refusal();
         }
         if error.kind == ErrorKind::Transient {
-            self.failing_since.lock().get_or_insert_with(Instant::now);
+            let (outage, now) = (self.outage(), Instant::now());
+            *self.failures.lock() = Some((now - outage, now));
         } else {
             self.note_success();
         }

@@ -8,9 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
 
 use aws_sdk_s3::primitives::ByteStream;
-use aws_sdk_s3::types::{
-    ChecksumAlgorithm, CompletedMultipartUpload, CompletedPart, ServerSideEncryption, StorageClass,
-};
+use aws_sdk_s3::types::{CompletedMultipartUpload, CompletedPart, ServerSideEncryption, StorageClass};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use futures::stream::{self, StreamExt, TryStreamExt};
@@ -129,12 +127,14 @@ impl Store {
             };
             match outcome {
                 Ok(etag) => break etag,
-                Err(error) if error.kind == ErrorKind::Rejected && (crc || conditional) => {
-                    let blames_checksum = error.message.to_lowercase().contains("checksum");
-                    if crc && (blames_checksum || !conditional) {
-                        crc = false;
-                    } else {
-                        conditional = false;
+                Err(error) if error.kind == ErrorKind::Rejected => {
+                    let blames = |word| error.message.to_lowercase().contains(word);
+                    // Without its condition a write can lose another's, so only a plain refusal of it counts.
+                    let may_be_the_condition = error.status == 501 || blames("-match") || blames("conditional");
+                    match (conditional && may_be_the_condition && !(crc && blames("checksum")), crc) {
+                        (true, _) => conditional = false,
+                        (_, true) => crc = false,
+                        _ => return Err(error),
                     }
                 }
                 Err(error) if matches!(error.kind, ErrorKind::Changed | ErrorKind::NotFound) => {
@@ -212,10 +212,11 @@ impl Store {
         manner: &Manner,
         started: &(dyn Fn(&str) + Sync),
     ) -> Result<String> {
-        let algorithm = (manner.crc && matches!(content, Content::File(_))).then_some(ChecksumAlgorithm::Crc32);
+        // Each part's checksum is checked, but none is declared for the whole: some stores then report one in a
+        // form that other clients take for corruption.
         let create = || async {
             let request = creating!(self, create_multipart_upload, path).metadata(TOKEN_FIELD, &manner.token);
-            Ok(request.set_checksum_algorithm(algorithm.clone()).send().await?)
+            Ok(request.send().await?)
         };
         let id = self.retry(LIMIT, PATIENCE, create).await?.upload_id.unwrap_or_default();
         started(&id);
@@ -262,7 +263,7 @@ impl Store {
                     Ok(request.customize().disable_payload_signing().send().await?)
                 };
                 let etag = self.retry(LIMIT + patience_for(length), patience_for(length), send).await?.e_tag;
-                Ok(part.set_e_tag(etag).set_checksum_crc32(crc).build())
+                Ok(part.set_e_tag(etag).build())
             }
             Content::Copy(from) => {
                 let copy = || async {

@@ -25,7 +25,11 @@ pub(super) struct Record {
     pub base: Expect,
     /// Whether the bytes differ from the base.
     pub dirty: bool,
-    /// Counts the times that it became dirty, so that each state of the bytes has a token of its own.
+    /// Whether the base's bytes are still being copied in.
+    pub filling: bool,
+    /// Whether an upload of this edition has been tried, and so may have landed.
+    pub attempted: bool,
+    /// Goes up when bytes that the store may have seen change, so that each state has a token of its own.
     pub edition: u64,
     pub fate: Fate,
     /// Its last upload failed, so its bytes stay on the disk whatever else happens to it.
@@ -64,6 +68,12 @@ impl Draft {
 
     pub fn is_dirty(&self) -> bool {
         self.record.lock().dirty
+    }
+
+    /// The object that is being copied into it.
+    pub fn being_filled_from(&self) -> Option<Version> {
+        let record = self.record.lock();
+        if let (Expect::Version(version), true) = (&record.base, record.filling) { Some(version.clone()) } else { None }
     }
 
     pub fn is_finished(&self) -> bool {

@@ -62,12 +62,14 @@ impl Uploads {
     }
 
     /// Starts an empty draft, which the bucket does not have yet. `id` must be new to this mount.
-    pub fn start(&self, id: u64, path: &str, base: Expect) -> io::Result<Arc<Draft>> {
+    pub fn start(&self, id: u64, path: &str, base: Expect, filling: bool) -> io::Result<Arc<Draft>> {
         let record = Record {
             id,
             path: path.to_owned(),
             base,
             dirty: true,
+            filling,
+            attempted: false,
             edition: 0,
             fate: Fate::Live,
             keep: false,
@@ -84,18 +86,20 @@ impl Uploads {
 
     /// Says that a draft has been filled with its base's bytes.
     pub fn mark_clean(&self, draft: &Draft) {
-        self.change(draft, |record| record.dirty = false);
+        self.change(draft, |record| (record.dirty, record.filling) = (false, false));
     }
 
     /// Call it before the bytes change.
     pub fn mark_dirty(&self, draft: &Draft) {
-        if !draft.is_dirty() {
-            self.change(draft, |record| (record.dirty, record.edition) = (true, record.edition + 1));
+        if !draft.is_dirty() || draft.record.lock().attempted {
+            self.change(draft, |record| {
+                (record.dirty, record.attempted, record.edition) = (true, false, record.edition + 1)
+            });
         }
     }
 
     pub fn spoil(&self, draft: &Draft, reason: &str) {
-        if draft.record.lock().fate == Fate::Live && draft.is_dirty() {
+        if draft.is_visible() && draft.is_dirty() {
             tracing::warn!(path = draft.path(), "the file will not be uploaded: {reason}");
             self.change(draft, |record| record.fate = Fate::Spoiled);
         }
@@ -157,6 +161,7 @@ impl Uploads {
             return Err(StoreError::new(ErrorKind::Transient, "a write failed or its writer was killed"));
         }
         self.abort_leftover_parts(draft).await;
+        self.change(draft, |record| record.attempted = true);
         let token = format!("{}-{}-{}", self.mount_id, draft.id, draft.record.lock().edition);
         let started = |id: &str| self.change(draft, |record| record.upload = Some((path.to_owned(), id.to_owned())));
         let outcome = match draft.file.metadata() {
@@ -183,6 +188,7 @@ impl Uploads {
             match &outcome {
                 // A rename has more to do before the draft has moved.
                 Ok(_) if record.path != path => {}
+                _ if matches!(record.fate, Fate::Unlinked | Fate::Spoiled) => {}
                 Ok(version) => {
                     (record.base, record.dirty, record.fate) = (Expect::Version(version.clone()), false, Fate::Live)
                 }

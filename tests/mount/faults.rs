@@ -11,6 +11,7 @@ fn a_mapped_load_survives_every_kind_of_fault() {
     let faults = [
         Fault::Status(500),
         Fault::Status(503),
+        Fault::ProxyPage,
         Fault::NoAnswer,
         Fault::Silence,
         Fault::Truncate,
@@ -105,4 +106,14 @@ fn an_offline_mount_serves_the_cache_and_asks_nothing() {
     assert_eq!((names(&site.root), names(site.path("m"))), (vec!["m".into()], vec!["empty".into(), "sub".into()]));
     assert!(fs::read(site.path("m/sub/a")).unwrap() == bytes && fs::read(site.path("m/empty")).unwrap().is_empty());
     assert!(site.s3.state().requests.is_empty());
+}
+
+#[test]
+fn a_passing_refusal_does_not_turn_files_into_directories() {
+    let site = Site::new();
+    site.s3.put("a", "x");
+    site.mount(&["--metadata-ttl", "minimal"]);
+    fs::read(site.path("a")).unwrap();
+    site.s3.fail_every(1, Fault::Status(403));
+    assert_eq!(fs::read(site.path("a")).unwrap(), b"x");
 }

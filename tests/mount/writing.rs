@@ -215,3 +215,37 @@ fn mountpoints_flags_give_just_their_rights() {
         assert_eq!([errno(save(site.path("a"), b"x")), errno(fs::remove_file(site.path("a")))], expected);
     }
 }
+
+#[test]
+fn a_bystanders_close_does_not_publish_anothers_half_file() {
+    let site = writable();
+    site.s3.put("a", "good");
+    let mut file = File::create(site.path("a")).unwrap();
+    file.write_all(b"half").unwrap();
+    assert!(shell(&site, "touch a").status().unwrap().success());
+    assert_eq!(site.s3.get("a").unwrap(), "good");
+    close(file).unwrap();
+    assert_eq!(site.s3.get("a").unwrap(), "half");
+}
+
+#[test]
+fn an_upload_that_landed_unheard_is_not_taken_for_a_later_one() {
+    let site = writable();
+    let mut file = File::create(site.path("a")).unwrap();
+    let mut faults = [Fault::NoAnswer, Fault::Status(403)].into_iter();
+    site.s3.fail(move |request| faults.next().filter(|_| request.method == "PUT"));
+    assert!(file.write_all(b"one").and_then(|()| file.sync_all()).is_err());
+    assert_eq!(errno(file.write_all(b" two").and_then(|()| file.sync_all())), Some(Errno::EBUSY));
+}
+
+#[test]
+fn a_stat_during_the_copy_does_not_move_an_append() {
+    let site = writable();
+    let old = site.s3.put("a", random(1, 20 * MIB));
+    site.s3.state().latency = std::time::Duration::from_millis(30);
+    let mut appender = shell(&site, "echo x >> a").spawn().unwrap();
+    while appender.try_wait().unwrap().is_none() {
+        assert!(fs::metadata(site.path("a")).unwrap().len() >= old.len() as u64);
+    }
+    assert!(site.s3.get("a").unwrap() == [&old[..], b"x\n"].concat());
+}

@@ -54,6 +54,8 @@ impl Request {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
     Status(u16),
+    /// A 404 from something in front of the store.
+    ProxyPage,
     /// The request is carried out, and the connection closes instead of an answer.
     NoAnswer,
     /// The connection closes and nothing is done.

@@ -117,6 +117,7 @@ fn serve(state: &Mutex<State>, stream: impl Read + Write) {
         let fault = state.faults.as_mut().and_then(|plan| plan(&request));
         let response = match fault {
             Some(Fault::Status(status)) => Response::error(status, "Trouble"),
+            Some(Fault::ProxyPage) => Response::new(404, "404 page not found"),
             Some(Fault::Outage | Fault::Silence) => Response::new(500, ""),
             _ => state.bucket.answer(&request),
         };
