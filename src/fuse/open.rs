@@ -19,6 +19,8 @@ use crate::store::{ErrorKind, Version};
 const FIRST_BLOCK_WAIT: Duration = Duration::from_secs(2);
 /// An open waits for passthrough only if the file should be complete within this time.
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
+/// Up to this many bytes a second, pushing leaves even a small machine time for the loader.
+const PUSH_KEEPS_UP: f64 = 450e6;
 
 pub(super) struct Opened {
     pub handle: u64,
@@ -85,7 +87,7 @@ impl Fs {
             && self.table.lock().handles_of(node.id).next().is_none()
         {
             tokio::select! {
-                () = self.wait_until_cached(blob) => {}
+                () = self.wait_until_cached(blob, file.reader.is_last_shard()) => {}
                 () = caller.interrupt.notified() => {}
             }
         }
@@ -167,7 +169,7 @@ impl Fs {
         Err(Errno::ESTALE)
     }
 
-    async fn wait_until_cached(&self, blob: &Arc<Blob>) {
+    async fn wait_until_cached(&self, blob: &Arc<Blob>, is_last_shard: bool) {
         let (start, missing) = (Instant::now(), blob.size() - blob.cached_bytes());
         let fits = || blob.size() <= memory::page_cache_room().min(self.fetcher.cache.usage().limit);
         if missing == 0 || missing as f64 > self.fetcher.store.link.rate() * LONGEST_WAIT.as_secs_f64() || !fits() {
@@ -180,7 +182,9 @@ impl Fs {
             let is_hopeless = blob.is_bypassing_disk() && start.elapsed() > Duration::from_millis(20)
                 || blob.failure_since(start).is_some()
                 || self.fetcher.store.outage() > FIRST_BLOCK_WAIT;
-            if blob.is_complete() || is_hopeless || start.elapsed() > LONGEST_WAIT * 3 / 2 {
+            // The loader's work on earlier shards overlaps the next download. For the last one it can only overlap this.
+            let is_better_pushed = is_last_shard && self.fetcher.store.link.rate() < PUSH_KEEPS_UP;
+            if blob.is_complete() || is_hopeless || is_better_pushed || start.elapsed() > LONGEST_WAIT * 3 / 2 {
                 return;
             }
             let _ = tokio::time::timeout(Duration::from_millis(20), changed).await;

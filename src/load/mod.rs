@@ -254,6 +254,10 @@ impl Reader {
         }
     }
 
+    pub fn is_last_shard(&self) -> bool {
+        self.membership.as_ref().is_some_and(|(model, index)| index + 1 == model.paths.len())
+    }
+
     /// Whether the whole file is expected to be read.
     pub fn is_whole(&self) -> bool {
         self.membership.as_ref().is_some_and(|(model, index)| model.state.lock().planner.is_whole(*index))

@@ -48,8 +48,8 @@ pub(super) struct Forecast {
     last_touch: Option<Place>,
     /// Where the last new layer, or tensor outside any layer, was entered.
     last_entry: Option<Place>,
-    /// The last three layers entered, the latest first.
-    recent_layers: [Option<Layer>; 3],
+    /// The last layers entered, the latest first.
+    recent_layers: [Option<Layer>; 4],
     last_step: i64,
     went_forward: bool,
     reversals: u32,
@@ -64,13 +64,18 @@ impl Forecast {
         }
     }
 
-    /// An expert is expected where the two layers before the current one agree on it.
-    fn expects(&self, unit: &Unit) -> bool {
+    /// An expert is expected where the layers before the current one agree on it. With no such layers, a dense run
+    /// speaks only for what `lies_ahead` of it, since a rank's share of the experts is a dense run too.
+    fn expects(&self, unit: &Unit, lies_ahead: bool) -> bool {
         let Some(expert) = unit.expert else { return true };
         let experts_of = |layer: &Option<Layer>| Some(&self.layers.get(&(*layer)?)?.experts).filter(|e| !e.is_empty());
         let mut earlier = self.recent_layers[1..].iter().filter_map(experts_of).peekable();
         experts_of(&unit.layer).is_some_and(|own| own.contains(&expert))
-            || if earlier.peek().is_some() { earlier.all(|e| e.contains(&expert)) } else { self.dense_run >= DENSE_RUN }
+            || if earlier.peek().is_some() {
+                earlier.all(|e| e.contains(&expert))
+            } else {
+                lies_ahead && self.dense_run >= DENSE_RUN
+            }
     }
 
     /// The units after `from` in `order`.
@@ -116,7 +121,7 @@ impl Planner {
             if is_entry | expert.is_some_and(|expert| state.experts.insert(expert)) {
                 let siblings = state.places.clone();
                 self.request(
-                    siblings.into_iter().filter(|&sibling| self.forecast.expects(self.unit(sibling))).collect(),
+                    siblings.into_iter().filter(|&sibling| self.forecast.expects(self.unit(sibling), false)).collect(),
                 );
             }
         }
@@ -161,7 +166,8 @@ impl Planner {
                 u32::from(std::mem::replace(&mut forecast.went_forward, place > last) != (place > last));
         }
         if layer.is_some() {
-            forecast.recent_layers = [layer, forecast.recent_layers[0], forecast.recent_layers[1]];
+            forecast.recent_layers.rotate_right(1);
+            forecast.recent_layers[0] = layer;
         }
     }
 
@@ -170,7 +176,7 @@ impl Planner {
         let mut budget = (touched / 5).max(touched.min(self.rate / 12)).min(2 * self.rate).max(2 * MIB);
         let ahead = self.forecast.walk(&self.shards, from, self.forecast.order).take(LONGEST_WALK);
         let mut chosen = Vec::new();
-        for place in ahead.filter(|&place| !self.unit(place).touched && self.forecast.expects(self.unit(place))) {
+        for place in ahead.filter(|&place| !self.unit(place).touched && self.forecast.expects(self.unit(place), true)) {
             let unit = self.unit(place);
             if unit.size() > 2 * budget {
                 if !unit.requested && budget > 0 {
@@ -191,12 +197,15 @@ impl Planner {
         let wanted =
             units.filter(|(_, unit)| unit.expert.is_none_or(|expert| self.forecast.all_experts.contains(&expert)));
         self.request(wanted.filter(|(_, unit)| !unit.requested).map(|(unit, _)| Place { shard, unit }).collect());
+        if self.shards[shard].units.iter().all(|unit| unit.requested) {
+            self.take_whole(shard);
+        }
     }
 
     fn request_heads(&mut self, from: Place) {
         let order = if self.forecast.order == Order::FileReversed { Order::FileReversed } else { Order::File };
         let ahead = self.forecast.walk(&self.shards, from, order).take(HEADS_AHEAD);
-        let ahead = ahead.filter(|&place| place.shard == from.shard && self.forecast.expects(self.unit(place)));
+        let ahead = ahead.filter(|&place| place.shard == from.shard && self.forecast.expects(self.unit(place), true));
         for place in ahead.collect::<Vec<_>>() {
             let unit = &mut self.shards[place.shard].units[place.unit];
             if !unit.touched && !std::mem::replace(&mut unit.head_requested, true) {

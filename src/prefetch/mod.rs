@@ -18,6 +18,7 @@ pub use units::Tensors;
 use units::Unit;
 
 const MIB: u64 = 1 << 20;
+const LARGEST_PAGE: u64 = 64 << 10;
 /// Reads that are kept until their file's header has been parsed.
 const MOST_EARLY_READS: usize = 256;
 
@@ -65,6 +66,12 @@ struct Shard {
     touched: u64,
     opened: bool,
     whole: bool,
+}
+
+impl Shard {
+    fn is_covered(&self) -> bool {
+        self.shape == Shape::Cached || self.touched >= self.weight / 10 * 9
+    }
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -205,8 +212,9 @@ impl Planner {
         let is_jump = run <= self.spill && bytes.end > run;
         // The kernel runs up to two windows ahead of a sequential reader, who has surely reached only this.
         let lag = self.spill * 5 / 2;
-        let reached = bytes.start.saturating_sub(lag).max(bytes.end.saturating_sub(run) + self.spill / 2)
-            ..bytes.end.saturating_sub(lag);
+        // A run begins half a window before the page of its first fault, and that page may start in another tensor.
+        let first_fault = bytes.end.saturating_sub(run) + self.spill / 2 + LARGEST_PAGE;
+        let reached = bytes.start.saturating_sub(lag).max(first_fault)..bytes.end.saturating_sub(lag);
         let first = shard.units.partition_point(|unit| unit.bytes.end <= bytes.start.saturating_sub(lag));
         let overlapping = shard.units[first..].iter_mut().take_while(|unit| unit.bytes.start < bytes.end);
         let mut touches = Vec::new();
@@ -221,7 +229,7 @@ impl Planner {
             let follows_header = unit.bytes.start < self.spill / 8 && bytes.start > 0;
             if !unit.touched && (read_now > 0 && (is_jump && is_aimed_at || follows_header) || is_reached) {
                 touches.push((number, is_jump));
-            } else if unit.touched && read_now > 0 && missed && run > self.spill {
+            } else if unit.touched && read_now > 0 && missed && run > self.spill && bytes.end < unit.reach.end {
                 // The reader has overtaken the queue, or the kernel has dropped what was pushed.
                 let ahead = bytes.end..unit.reach.end.min(bytes.end + (run * 4).min(32 * MIB));
                 self.plan.push(Fetch { shard: index, bytes: ahead, priority: Priority::Urgent });
@@ -238,12 +246,18 @@ impl Planner {
     }
 
     fn consider_sweep(&mut self, index: usize) {
-        let is_covered = |shard: &Shard| shard.shape == Shape::Cached || shard.touched >= shard.weight / 10 * 9;
-        if self.shards[index].whole || !is_covered(&self.shards[index]) {
+        if self.shards[index].is_covered() {
+            self.take_whole(index);
+        }
+    }
+
+    /// Concludes that the loader wants all of a shard.
+    fn take_whole(&mut self, index: usize) {
+        if self.shards[index].whole {
             return;
         }
         self.request_shard(index);
-        let was_taken = |shard: &Shard| shard.opened && (shard.whole || is_covered(shard));
+        let was_taken = |shard: &Shard| shard.opened && (shard.whole || shard.is_covered());
         // A pipeline stage also covers whole shards, but it passes over others first.
         if self.mode == Mode::Auto && self.shards[..index].iter().all(was_taken) {
             self.sweeping = true;
