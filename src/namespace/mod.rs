@@ -141,10 +141,14 @@ impl Namespace {
 
     async fn amend(&self, path: &str, change: impl Fn(&mut Listing)) {
         for question in [Question::Directory(split_path(path).0.to_owned()), Question::Path(path.to_owned())] {
-            let Some(slot) = self.slots.get(&question) else { continue };
-            // An answer on its way may predate the change, so let it land first.
+            let Some(mut slot) = self.slots.get(&question) else { continue };
+            // An answer on its way may predate the change, so let it land first, or in a slot that nobody reads.
             if tokio::time::timeout(STALE_AFTER, slot.asking.lock()).await.is_err() {
-                self.slots.invalidate(&question);
+                let last = slot.answer.lock().clone();
+                slot = Arc::default();
+                // The store is probably down, and the last answer is all that lookups will have until it is back.
+                *slot.answer.lock() = last.map(|last| Arc::new(Listing { as_of: None, ..Arc::unwrap_or_clone(last) }));
+                self.slots.insert(question, slot.clone());
             }
             slot.answer.lock().iter_mut().for_each(|listing| change(Arc::make_mut(listing)));
         }

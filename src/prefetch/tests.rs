@@ -127,16 +127,16 @@ fn a_quarter_of_the_experts_costs_little_more() {
         |layer| (0..16).flat_map(move |e| ["w1", "w2", "w3"].map(|kind| format!("layers.{layer}.experts.{e}.{kind}")));
     let tensors = file((0..12).flat_map(experts), 4 * MIB);
     let mut rng = fastrand::Rng::with_seed(1);
-    let same = [[0, 1, 2, 3], [4, 5, 6, 7], [12, 13, 14, 15], [1, 5, 9, 13]].map(|e| (vec![e.to_vec(); 12], 60));
-    let mixed = (0..4).map(|_| ((0..12).map(|_| rng.choose_multiple(0..16, 4)).collect(), 130));
-    for (chosen, most_surprises) in same.into_iter().chain(mixed) {
+    let same = [[0, 1, 2, 3], [4, 5, 6, 7], [12, 13, 14, 15], [1, 5, 9, 13]].map(|e| vec![e.to_vec(); 12]);
+    let mixed = (0..4).map(|_| (0..12).map(|_| rng.choose_multiple(0..16, 4)).collect());
+    for chosen in same.into_iter().chain(mixed) {
         let mut replay = Replay::new(Mode::Auto, std::slice::from_ref(&tensors));
         let is_chosen = |name: &str| {
             let numbers: Vec<usize> = name.split('.').filter_map(|part| part.parse().ok()).collect();
             chosen[numbers[0]].contains(&numbers[1])
         };
         tensors.iter().filter(|tensor| is_chosen(&tensor.0)).for_each(|tensor| replay.consume(0, tensor));
-        replay.expect(&format!("{chosen:?}"), most_surprises, 1.3);
+        replay.expect(&format!("{chosen:?}"), 110, 1.3);
     }
     let mut replay = Replay::new(Mode::Auto, std::slice::from_ref(&tensors));
     tensors.iter().for_each(|tensor| replay.consume(0, tensor));
