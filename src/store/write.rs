@@ -65,6 +65,11 @@ enum Content<'a> {
 }
 
 impl Store {
+    /// A writer that ignores failures goes on to its next file, so in a known outage each one is tried only briefly.
+    fn first_request_limit(&self) -> Duration {
+        LIMIT.saturating_sub(self.outage()).max(LIMIT / 4)
+    }
+
     /// Uploads the first `size` bytes of `file`. `token` must be the same whenever the same save is repeated.
     /// `started` is told the id of a multipart upload, so that it can be aborted after a crash.
     pub async fn upload(
@@ -85,7 +90,7 @@ impl Store {
 
     pub async fn delete(&self, path: &str) -> Result<()> {
         let delete = || async { Ok(request!(self, delete_object).key(self.key(path)).send().await.map(drop)?) };
-        self.retry(LIMIT, PATIENCE, delete)
+        self.retry(self.first_request_limit(), PATIENCE, delete)
             .await
             .or_else(|e| if e.kind == ErrorKind::NotFound { Ok(()) } else { Err(e) })
     }
@@ -186,7 +191,7 @@ impl Store {
                 .body(body(file, 0..size));
             Ok(request.customize().disable_payload_signing().send().await?)
         };
-        Ok(bare_etag(self.retry(LIMIT, patience_for(size), put).await?.e_tag()))
+        Ok(bare_etag(self.retry(self.first_request_limit(), patience_for(size), put).await?.e_tag()))
     }
 
     async fn copy_whole(&self, from: &Version, to: &str, manner: &Manner) -> Result<String> {
@@ -200,7 +205,7 @@ impl Store {
                 .set_if_none_match(manner.if_none_match.clone());
             Ok(request.send().await?)
         };
-        let output = self.retry(LIMIT, patience_for(from.size / 16), copy).await?;
+        let output = self.retry(self.first_request_limit(), patience_for(from.size / 16), copy).await?;
         Ok(bare_etag(output.copy_object_result().and_then(|result| result.e_tag())))
     }
 
@@ -218,7 +223,7 @@ impl Store {
             let request = creating!(self, create_multipart_upload, path).metadata(TOKEN_FIELD, &manner.token);
             Ok(request.send().await?)
         };
-        let id = self.retry(LIMIT, PATIENCE, create).await?.upload_id.unwrap_or_default();
+        let id = self.retry(self.first_request_limit(), PATIENCE, create).await?.upload_id.unwrap_or_default();
         started(&id);
         let part_size = self.part_size(size);
         let outcome = async {
