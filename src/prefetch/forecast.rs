@@ -55,6 +55,8 @@ pub(super) struct Forecast {
     reversals: u32,
     dense_run: u32,
     all_experts: BTreeSet<u32>,
+    /// Earlier layers foretell nothing. Set when a layer mostly differs from the one before, until two agree again.
+    experts_vary: bool,
 }
 
 impl Forecast {
@@ -72,10 +74,19 @@ impl Forecast {
         let mut earlier = self.recent_layers[1..].iter().filter_map(experts_of).peekable();
         experts_of(&unit.layer).is_some_and(|own| own.contains(&expert))
             || if earlier.peek().is_some() {
-                earlier.all(|e| e.contains(&expert))
+                !self.experts_vary && earlier.all(|e| e.contains(&expert))
             } else {
                 lies_ahead && self.dense_run >= DENSE_RUN
             }
+    }
+
+    fn compare_experts(&mut self) {
+        let [current, previous] = [0, 1].map(|age| Some(&self.layers.get(&self.recent_layers[age]?)?.experts));
+        self.experts_vary = current.zip(previous).is_some_and(|(current, previous)| {
+            !previous.is_empty()
+                && (current.intersection(previous).count() * 2 < current.len()
+                    || self.experts_vary && current != previous)
+        });
     }
 
     /// The units after `from` in `order`.
@@ -120,6 +131,7 @@ impl Planner {
             state.touched = true;
             if is_entry | expert.is_some_and(|expert| state.experts.insert(expert)) {
                 let siblings = state.places.clone();
+                self.forecast.compare_experts();
                 self.request(
                     siblings.into_iter().filter(|&sibling| self.forecast.expects(self.unit(sibling), false)).collect(),
                 );

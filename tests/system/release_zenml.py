@@ -10,7 +10,7 @@ import safetensors.numpy
 def test_a_pipeline_saves_and_loads_through_the_mount(site, tmp_path):
     env = {**os.environ, "ZENML_CONFIG_PATH": str(tmp_path / "zenml"), "ZENML_ANALYTICS_OPT_IN": "false"}
     script = """
-        zenml artifact-store register bucket --flavor local --path "$1"
+        zenml artifact-store register bucket --flavor local --path="$1"
         zenml stack register weightfs -a bucket -o default --set
         python "$2"
     """
