@@ -183,11 +183,6 @@ impl Object {
         self.check_blocks(RECORDED..SEEN + 1)
     }
 
-    /// Starts writing to the disk what is so far only in memory, and does not wait for it to arrive.
-    pub fn start_flush(&self) {
-        crate::sys::start_writeback(&self.data);
-    }
-
     /// Flushes a whole object to the disk, so that it needs no checking after a reboot.
     pub fn make_durable(&self) -> Result<()> {
         self.whole_file()?;

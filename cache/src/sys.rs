@@ -1,4 +1,4 @@
-//! The two system calls that have no safe wrapper.
+//! File leases, which have no safe wrapper.
 #![allow(unsafe_code)]
 
 use std::fs::File;
@@ -31,9 +31,4 @@ fn has_local_leases(file: &File) -> bool {
     const XFS: FsType = FsType(0x5846_5342);
     fstatfs(file)
         .is_ok_and(|disk| [EXT4_SUPER_MAGIC, XFS, BTRFS_SUPER_MAGIC, TMPFS_MAGIC].contains(&disk.filesystem_type()))
-}
-
-pub(crate) fn start_writeback(file: &File) {
-    // SAFETY: the call takes plain numbers.
-    unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
 }

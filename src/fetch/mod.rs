@@ -69,8 +69,8 @@ impl Fetcher {
             runtime: tokio::runtime::Handle::current(),
             config,
         });
-        let jobs: [fn(Arc<Self>); 3] = [Self::schedule, Self::keep_up, Self::write_behind];
-        for (name, job) in ["schedule", "upkeep", "write-behind"].into_iter().zip(jobs) {
+        let jobs: [fn(Arc<Self>); 2] = [Self::schedule, Self::keep_up];
+        for (name, job) in ["schedule", "upkeep"].into_iter().zip(jobs) {
             let fetcher = fetcher.clone();
             std::thread::Builder::new().name(name.into()).spawn(move || job(fetcher))?;
         }

@@ -26,8 +26,6 @@ pub(super) struct DiskState {
     /// When the recent waiting will have been forgiven.
     in_debt_until: Mutex<Option<Instant>>,
     unflushed: Mutex<Vec<CacheKey>>,
-    /// Objects with pages that the kernel has not been told to write yet.
-    unwritten: Mutex<Vec<Weak<Object>>>,
     has_warned: AtomicBool,
 }
 
@@ -90,10 +88,6 @@ impl Fetcher {
         let bytes = pieces.iter().map(|piece| piece.len()).sum::<usize>() as f64;
         let allowance = Duration::from_secs_f64(bytes / GOOD_DISK.max(self.store.link.rate() / 3.0));
         self.disk.note_write(wait.unwrap_or_default(), allowance);
-        let mut unwritten = self.disk.unwritten.lock();
-        if !unwritten.iter().any(|known| known.as_ptr() == Arc::as_ptr(object)) {
-            unwritten.push(Arc::downgrade(object));
-        }
         outcome.is_ok() && blob.disk().is_some_and(|current| Arc::ptr_eq(&current, object))
     }
 
@@ -104,15 +98,6 @@ impl Fetcher {
             unflushed.push(entry);
             let blob = blob.clone();
             self.runtime.spawn_blocking(move || blob.whole_object().is_some());
-        }
-    }
-
-    /// Left alone, the kernel lets gigabytes pile up before it writes any, and then makes the load wait for them.
-    pub(super) fn write_behind(self: Arc<Self>) {
-        loop {
-            std::thread::sleep(TICK / 2);
-            let objects = std::mem::take(&mut *self.disk.unwritten.lock());
-            objects.iter().filter_map(Weak::upgrade).for_each(|object| object.start_flush());
         }
     }
 

@@ -20,7 +20,7 @@ const FIRST_BLOCK_WAIT: Duration = Duration::from_secs(2);
 /// An open waits for passthrough only if the file should be complete within this time.
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
 /// Up to this many bytes a second, pushing leaves even a small machine time for the loader.
-const PUSH_KEEPS_UP: f64 = 450e6;
+const PUSH_KEEPS_UP: f64 = 350e6;
 
 pub(super) struct Opened {
     pub handle: u64,
