@@ -6,7 +6,7 @@ import os
 import random
 import signal
 import statistics
-import threading
+import subprocess
 import time
 from pathlib import Path
 
@@ -43,9 +43,10 @@ def main() -> None:
             server.control("/_fault?kind=none")
         with Mount(server) as mount:
             # A stopped server neither answers nor hangs up, as when the network goes.
-            threading.Timer(0.2, server.process.send_signal, [signal.SIGSTOP]).start()
-            threading.Timer(30.2, server.process.send_signal, [signal.SIGCONT]).start()
-            print(f"a 30 s outage               {load(mount.path / 'weights', data):6.2f} s", flush=True)
+            # A process does it, because a page fault holds the interpreter's lock.
+            outage = "sleep 0.2; kill -STOP $0; sleep 30; kill -CONT $0"
+            with subprocess.Popen(["sh", "-c", outage, str(server.process.pid)]):
+                print(f"a 30 s outage               {load(mount.path / 'weights', data):6.2f} s", flush=True)
         with Mount(server) as mount, open(mount.path / "weights", "rb"):
             pauses = [pause(mount) for _ in range(100)]
             print(f"pause after SIGKILL: median {statistics.median(pauses):.3f} s, longest {max(pauses):.3f} s")
