@@ -221,8 +221,9 @@ impl Fs {
         if !(may_be_opener || handle.writers.contains(&owner)) {
             return Ok(());
         }
+        let is_bystander = || handle.writers.is_empty() && self.is_written_by_another(&draft, id);
         if draft.is_dirty() && caller.is_dying().await {
-            if handle.writers.is_empty() && self.is_written_by_another(&draft, id) {
+            if is_bystander() {
                 return Ok(());
             }
             self.uploads.spoil(&draft, "its writer was killed");
@@ -232,10 +233,10 @@ impl Fs {
         if !is_opener || is_handed_on || caller.still_writes(inodes) {
             return Ok(());
         }
-        let is_bystander = handle.writers.is_empty() && self.is_written_by_another(&draft, id);
+        let publishes = !is_bystander();
         // Its release comes later, in the background, and must not hold up the next writer's close.
         self.table.lock().put_handle(Handle { is_closed: true, ..handle });
-        if is_bystander { Ok(()) } else { self.commit(&draft, false).await }
+        if publishes { self.commit(&draft, false).await } else { Ok(()) }
     }
 
     pub(super) async fn fsync(&self, handle: u64) -> Result<()> {
