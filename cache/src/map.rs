@@ -4,9 +4,12 @@
 //! disk into SIGBUS.
 
 use std::fs::{File, Metadata};
+use std::hash::Hasher;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
+
+use twox_hash::XxHash3_64;
 
 use crate::BLOCK_SIZE;
 
@@ -30,8 +33,9 @@ pub(crate) fn claim_range(blocks: &Range<u64>) -> Range<u64> {
     blocks.start + OPENING.end..blocks.end + OPENING.end
 }
 
+/// XXH3 needs only common vector instructions. Without wide carry-less multiplication, a CRC takes twice as long.
 pub(crate) fn checksum(bytes: &[u8]) -> u32 {
-    crc_fast::crc32_iscsi(bytes)
+    XxHash3_64::oneshot(bytes) as u32
 }
 
 pub(crate) type BootId = [u8; 32];
@@ -151,20 +155,20 @@ impl Map {
 /// The checksum of each chunk of the bytes that `pieces` make up together.
 pub(crate) fn checksums_of(pieces: &[&[u8]]) -> Vec<u32> {
     let mut sums = Vec::new();
-    let mut digest = crc_fast::Digest::new(crc_fast::CrcAlgorithm::Crc32Iscsi);
+    let mut digest = XxHash3_64::new();
     let mut filled = 0;
     for mut piece in pieces.iter().copied() {
         while !piece.is_empty() {
             let (now, later) = piece.split_at(piece.len().min(CHUNK_SIZE as usize - filled));
-            digest.update(now);
+            digest.write(now);
             (piece, filled) = (later, (filled + now.len()) % CHUNK_SIZE as usize);
             if filled == 0 {
-                sums.push(digest.finalize_reset() as u32);
+                sums.push(std::mem::take(&mut digest).finish() as u32);
             }
         }
     }
     if filled > 0 {
-        sums.push(digest.finalize() as u32);
+        sums.push(digest.finish() as u32);
     }
     sums
 }
