@@ -70,6 +70,7 @@ impl Fs {
             (content, name_ttl) = (Some(Content::Object(started_with)), Duration::ZERO);
         }
         let Some(content) = content else {
+            self.loads.note_missing(&path);
             let attributes = self.attributes_of(0, &Content::Directory)?;
             return Ok(Answer { attributes, attributes_ttl: name_ttl, name_ttl });
         };

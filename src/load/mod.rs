@@ -1,6 +1,7 @@
 //! Ties open files to models, and each model's planner to the fetcher.
 
 pub mod header;
+mod hints;
 mod model;
 pub mod warm;
 
@@ -18,7 +19,8 @@ use crate::namespace::Namespace;
 use crate::prefetch::{Mode, Planner, Priority};
 use crate::status::ModelStatus;
 use crate::store::Version;
-use crate::text::{below, join_path, split_path};
+use crate::text::below;
+use hints::Hints;
 use model::Model;
 
 const TICK: Duration = Duration::from_millis(100);
@@ -37,8 +39,7 @@ pub struct Loads {
     mode: Mode,
     readahead: u64,
     registry: Mutex<Registry>,
-    /// Files that were opened lately, which hint at what kind of loader is at work.
-    recently_opened: moka::sync::Cache<String, ()>,
+    hints: Hints,
 }
 
 #[derive(Default)]
@@ -60,9 +61,8 @@ pub struct Reader {
 
 impl Loads {
     pub fn start(namespace: Arc<Namespace>, fetcher: Arc<Fetcher>, mode: Mode, readahead: u64) -> Arc<Self> {
-        let recently_opened =
-            moka::sync::Cache::builder().max_capacity(4096).time_to_live(Duration::from_secs(60)).build();
-        let loads = Arc::new(Self { namespace, fetcher, mode, readahead, registry: Mutex::default(), recently_opened });
+        let loads =
+            Arc::new(Self { namespace, fetcher, mode, readahead, registry: Mutex::default(), hints: Hints::new() });
         let watcher = loads.clone();
         tokio::spawn(async move {
             loop {
@@ -79,9 +79,7 @@ impl Loads {
         if self.mode == Mode::Off {
             return reader;
         }
-        if version.path.ends_with(".json") {
-            self.recently_opened.insert(version.path.clone(), ());
-        }
+        self.hints.note_open(&version.path);
         if let Some((model, index)) = self.model_of(version) {
             let mut state = model.state.lock();
             let shard = &mut state.shards[index];
@@ -94,6 +92,10 @@ impl Loads {
             reader.membership = Some((model, index));
         }
         reader
+    }
+
+    pub fn note_missing(&self, path: &str) {
+        self.hints.note_missing(path);
     }
 
     /// The version of a shard that a load in progress started with.
@@ -190,8 +192,18 @@ impl Loads {
         }
     }
 
-    fn was_opened(&self, directory: &str, name: &str) -> bool {
-        self.recently_opened.contains_key(&join_path(directory, name))
+    async fn study_index(self: &Arc<Self>, index: &Arc<Blob>) {
+        let Ok(Ok(shards)) = header::read_index(&self.fetcher, index).await else { return };
+        let (mut registry, path) = (self.registry.lock(), &index.version.path);
+        if shards.iter().any(|shard| !registry.members.contains_key(shard)) {
+            self.register(&mut registry, path.clone(), shards.clone());
+        }
+        // A loader builds its empty model between the index and the first shard, and the link can work meanwhile.
+        if (self.mode == Mode::Model || self.hints.is_index_read_for_loading(path))
+            && let Some((model, _)) = shards.first().and_then(|first| registry.members.get(first))
+        {
+            tokio::spawn(model.clone().fetch_whole(self.clone()));
+        }
     }
 }
 
@@ -203,13 +215,7 @@ impl Reader {
             return;
         }
         if format::is_index(path) {
-            let shards = header::read_index(&loads.fetcher, &self.blob).await.ok().and_then(Result::ok);
-            let mut registry = loads.registry.lock();
-            if let Some(shards) =
-                shards.filter(|shards| shards.iter().any(|shard| !registry.members.contains_key(shard)))
-            {
-                loads.register(&mut registry, path.clone(), shards);
-            }
+            loads.study_index(&self.blob).await;
         }
         let Some((model, index)) = &self.membership else {
             if !format::is_weights(path) {
@@ -218,12 +224,11 @@ impl Reader {
             return;
         };
         let format = model.format(&loads.fetcher, *index, &self.blob).await;
-        let directory = split_path(path).0;
         // A browser reads no config. Pipelines and torch checkpoints are not loaded in part.
         if !self.is_whole()
-            && loads.was_opened(directory, "config.json")
+            && loads.hints.has_read_config_of(path)
             && (format == Some(Format::TorchZip)
-                || loads.was_opened(split_path(directory).0, "model_index.json")
+                || loads.hints.is_part_of_a_pipeline(path)
                 || self.is_opening_all_shards_first().await)
         {
             model.plan(&loads.fetcher, |planner| planner.expect_whole_model(*index));

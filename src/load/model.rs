@@ -73,14 +73,25 @@ impl Model {
     /// Looks up every shard and reads its header, so that no open has to wait for that.
     pub async fn survey(self: Arc<Self>, loads: Arc<Loads>) {
         let survey_shard = async |index: usize| {
-            let Ok(Some(found)) = loads.namespace.file(&self.paths[index]).await else { return };
-            let version = self.state.lock().shards[index].version.get_or_insert(found).clone();
+            let Some(version) = self.look_up(&loads, index).await else { return };
             let blob = self.blob(&loads.fetcher, &version);
             self.format(&loads.fetcher, index, &blob).await;
             let deferred = std::mem::take(&mut self.state.lock().shards[index].deferred);
             self.carry_out(&loads.fetcher, &mut self.state.lock(), deferred);
         };
         futures::stream::iter(0..self.paths.len()).for_each_concurrent(HEADERS_AT_ONCE, survey_shard).await;
+    }
+
+    /// Asks for every shard. They are looked up first, so that they are queued in their order.
+    pub async fn fetch_whole(self: Arc<Self>, loads: Arc<Loads>) {
+        let look_up = async |index: usize| drop(self.look_up(&loads, index).await);
+        futures::stream::iter(0..self.paths.len()).for_each_concurrent(HEADERS_AT_ONCE, look_up).await;
+        self.plan(&loads.fetcher, |planner| planner.expect_whole_model(0));
+    }
+
+    async fn look_up(&self, loads: &Loads, index: usize) -> Option<Arc<Version>> {
+        let found = loads.namespace.file(&self.paths[index]).await.ok()??;
+        Some(self.state.lock().shards[index].version.get_or_insert(found).clone())
     }
 
     pub fn blob(&self, fetcher: &Fetcher, version: &Arc<Version>) -> Arc<Blob> {
