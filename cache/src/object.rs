@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
 
 use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, fallocate};
@@ -35,6 +35,8 @@ pub struct Object {
     map: Map,
     data: File,
     blocks: Box<[AtomicU8]>,
+    /// The blocks that this handle has made room for.
+    reserved: Box<[AtomicBool]>,
     present: AtomicU64,
     sealing: Mutex<()>,
 }
@@ -53,8 +55,13 @@ impl Drop for Claim {
 
 impl Object {
     pub(crate) fn new(cache: Arc<Shared>, paths: Paths, map: Map, data: File) -> Result<Self> {
-        let blocks = (0..map.header.size.div_ceil(BLOCK_SIZE)).map(|_| AtomicU8::new(ABSENT)).collect();
-        let object = Self { cache, paths, map, data, blocks, present: AtomicU64::new(0), sealing: Mutex::new(()) };
+        let numbers = 0..map.header.size.div_ceil(BLOCK_SIZE);
+        let (blocks, reserved) = (
+            numbers.clone().map(|_| AtomicU8::new(ABSENT)).collect(),
+            numbers.map(|_| AtomicBool::new(false)).collect(),
+        );
+        let object =
+            Self { cache, paths, map, data, blocks, reserved, present: AtomicU64::new(0), sealing: Mutex::new(()) };
         object.refresh(0..object.block_count())?;
         Ok(object)
     }
@@ -88,17 +95,25 @@ impl Object {
     /// Makes room for `blocks` within the limit, evicting other objects if need be. Call it before [`Self::write`].
     pub fn reserve(&self, blocks: Range<u64>) -> Result<()> {
         let bytes = self.byte_range(&blocks);
-        let length = bytes.end - bytes.start;
+        let length = bytes.end.saturating_sub(bytes.start);
         self.check_linked()?;
+        let marks = || blocks.clone().filter_map(|block| Some((block, self.reserved.get(block as usize)?)));
+        let lacking = marks().filter(|(block, mark)| !mark.load(Ordering::Relaxed) && !self.has(*block)).count() as u64;
+        if lacking == 0 {
+            return Ok(());
+        }
+        let needed = length.min(lacking * BLOCK_SIZE);
         // Allocating now puts the reservation into the file's block count, where every scan sees it.
-        self.cache.spend(length, || {
+        self.cache.spend(needed, || {
             let before = self.data.metadata()?.blocks();
             match fallocate(&self.data, FallocateFlags::FALLOC_FL_KEEP_SIZE, bytes.start as i64, length as i64) {
                 Ok(()) => Ok(self.data.metadata()?.blocks().saturating_sub(before) * 512),
-                Err(Errno::EOPNOTSUPP) => Ok(length),
+                Err(Errno::EOPNOTSUPP) => Ok(needed),
                 Err(errno) => Err(errno.into()),
             }
-        })
+        })?;
+        marks().for_each(|(_, mark)| mark.store(true, Ordering::Relaxed));
+        Ok(())
     }
 
     /// Stores whole blocks, from `first_block` on, given in any number of pieces.
@@ -113,7 +128,6 @@ impl Object {
         }
         // Writing to a truncated file would grow it again, with holes where data was.
         self.check_linked()?;
-        let checksums = map::checksums_of(pieces);
         let mut slices: Vec<IoSlice<'_>> = pieces.iter().filter(|p| !p.is_empty()).map(|p| IoSlice::new(p)).collect();
         let mut rest = &mut slices[..];
         while !rest.is_empty() {
@@ -122,7 +136,8 @@ impl Object {
             offset += written as u64;
             IoSlice::advance_slices(&mut rest, written);
         }
-        self.record(blocks, &checksums)
+        // The write has just drawn the bytes into the processor's cache.
+        self.record(blocks, &map::checksums_of(pieces))
     }
 
     /// Reads `bytes` into `buffer` and returns them, after checking them against their checksums.

@@ -40,6 +40,8 @@ pub struct Blob {
     sink: Mutex<Option<Arc<dyn Sink>>>,
     /// Pushing hides reads from the planner, so blocks that are on the disk are pushed only once it has seen enough.
     pub push_everything: AtomicBool,
+    /// Set while it is open for FUSE reads.
+    pub is_being_read: AtomicBool,
     /// Set while blocks are bypassing the disk, which means that the file is not about to be complete.
     pub(super) bypassed: AtomicBool,
     /// Counts the bytes fetched, for the load that this blob is part of.
@@ -83,6 +85,7 @@ impl Blob {
             waiters: AtomicUsize::new(0),
             sink: Mutex::default(),
             push_everything: AtomicBool::new(false),
+            is_being_read: AtomicBool::new(false),
             bypassed: AtomicBool::new(false),
             meter: Mutex::default(),
         }

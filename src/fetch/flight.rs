@@ -9,12 +9,18 @@ use bytes::Bytes;
 use weightfs_cache::{BLOCK_SIZE, Claim, Object};
 
 use super::pool::Room;
+use super::queue::POLL;
 use super::{Blob, Fetcher};
 use crate::prefetch::Priority;
 use crate::store::{ErrorKind, Result, StoreError};
 
 /// Another process that has claimed blocks and delivers none for this long is stopped, or its store is slower.
 const CLAIM_PATIENCE: Duration = Duration::from_secs(3);
+
+/// A flight that finds no room in memory for this long gives its blocks back, since a reader may be waiting for one.
+const ROOM_PATIENCE: Duration = Duration::from_millis(200);
+/// A piece keeps the whole of its receive buffer alive, so smaller ones are copied out of it.
+const SMALL_PIECE: usize = 128 << 10;
 
 pub(super) enum Destination {
     Disk(Arc<Object>),
@@ -25,13 +31,15 @@ pub(super) struct Flight {
     pub fetcher: Arc<Fetcher>,
     pub blob: Arc<Blob>,
     pub blocks: Range<u64>,
+    /// Its part of the window, in blocks.
+    pub share: u64,
     pub priority: Priority,
     pub destination: Destination,
 }
 
 impl Drop for Flight {
     fn drop(&mut self) {
-        self.fetcher.land(&self.blob, &self.blocks);
+        self.fetcher.land(&self.blob, &self.blocks, self.share);
     }
 }
 
@@ -39,18 +47,29 @@ impl Flight {
     pub async fn run(mut self) {
         let mut rest = self.blocks.clone();
         while let Some((run, _claim)) = self.claim(&rest).await {
-            if let Err(error) = self.download(run.clone()).await {
-                let earlier = self.blob.state.lock().failure.replace((Instant::now(), error.clone()));
-                if earlier.is_none_or(|(_, earlier)| earlier.kind != error.kind) {
-                    tracing::warn!(path = self.blob.version.path, "cannot read from the store: {error}");
-                }
-                return;
+            match self.download(run.clone()).await {
+                Ok(reached) if reached == run.end => rest.start = reached,
+                Ok(reached) => return self.give_back(reached..rest.end),
+                Err(error) => return self.note_failure(error),
             }
-            rest.start = run.end;
         }
         if self.blob.is_complete() {
             self.fetcher.note_complete(&self.blob);
         }
+    }
+
+    fn note_failure(&self, error: StoreError) {
+        let earlier = self.blob.state.lock().failure.replace((Instant::now(), error.clone()));
+        if earlier.is_none_or(|(_, earlier)| earlier.kind != error.kind) {
+            tracing::warn!(path = self.blob.version.path, "cannot read from the store: {error}");
+        }
+    }
+
+    fn give_back(self, blocks: Range<u64>) {
+        let (fetcher, blob, priority) = (self.fetcher.clone(), self.blob.clone(), self.priority);
+        // The queue passes over blocks that are still in flight.
+        drop(self);
+        fetcher.want_first(&blob, blob.bytes_of(&blocks), priority);
     }
 
     /// The first run of missing blocks, once no other process is fetching it.
@@ -79,7 +98,8 @@ impl Flight {
         }
     }
 
-    async fn download(&mut self, blocks: Range<u64>) -> Result<()> {
+    /// Returns the block that it reached, which is short of the end if memory ran out.
+    async fn download(&mut self, blocks: Range<u64>) -> Result<u64> {
         let (fetcher, bytes) = (self.fetcher.clone(), self.blob.bytes_of(&blocks));
         let mut reader = fetcher.store.read(self.blob.version.clone(), bytes.clone());
         let (mut pieces, mut start, mut reached) = (Vec::new(), bytes.start, bytes.start);
@@ -89,12 +109,15 @@ impl Flight {
             let mut piece =
                 match tokio::time::timeout(Duration::from_secs(5), reader.next()).await.unwrap_or_else(|_| stalled()) {
                     Ok(Some(piece)) => piece,
-                    Ok(None) => return Ok(()),
+                    Ok(None) => return Ok(blocks.end),
                     Err(error) if self.should_persist(&error, progressed.elapsed()) => continue,
                     Err(error) => return Err(error),
                 };
             progressed = Instant::now();
             self.blob.meter.lock().fetch_add(piece.len() as u64, Ordering::Relaxed);
+            if piece.len() < SMALL_PIECE {
+                piece = Bytes::copy_from_slice(&piece);
+            }
             while !piece.is_empty() {
                 // Aligned writes of 2 MiB make the large pages that keep warm loads fast.
                 let in_pairs = self.priority != Priority::Demand && matches!(self.destination, Destination::Disk(_));
@@ -104,11 +127,26 @@ impl Flight {
                 pieces.push(part);
                 if reached == end {
                     fetcher.note_proven(&self.blob.name);
-                    self.keep(start..end, std::mem::take(&mut pieces));
+                    self.keep(start..end, std::mem::take(&mut pieces)).await;
                     start = end;
+                    if end < bytes.end && !self.renew_room().await {
+                        return Ok(end / BLOCK_SIZE);
+                    }
                 }
             }
         }
+    }
+
+    async fn renew_room(&mut self) -> bool {
+        let (Destination::Memory(room), start) = (&mut self.destination, Instant::now()) else { return true };
+        while room.is_used_up() {
+            match self.fetcher.pool.try_reserve(BLOCK_SIZE) {
+                Some(more) => *room = more,
+                None if start.elapsed() > ROOM_PATIENCE => return false,
+                None => tokio::time::sleep(POLL).await,
+            }
+        }
+        true
     }
 
     fn should_persist(&self, error: &StoreError, failing_for: Duration) -> bool {
@@ -121,22 +159,31 @@ impl Flight {
         may_pass && (failing_for < self.fetcher.config.read_timeout || self.blob.has_waiters())
     }
 
-    fn keep(&mut self, bytes: Range<u64>, pieces: Vec<Bytes>) {
-        let slices: Vec<&[u8]> = pieces.iter().map(|piece| &piece[..]).collect();
+    /// On a thread of its own, so that a write which waits for the disk or for another keeps no socket waiting.
+    async fn write(&self, object: &Arc<Object>, first_block: u64, pieces: Vec<Bytes>) -> bool {
+        let (fetcher, blob, object) = (self.fetcher.clone(), self.blob.clone(), object.clone());
+        let write = move || {
+            let slices: Vec<&[u8]> = pieces.iter().map(|piece| &piece[..]).collect();
+            fetcher.write(&blob, &object, first_block, &slices)
+        };
+
+        tokio::task::spawn_blocking(write).await.unwrap_or(false)
+    }
+
+    async fn keep(&mut self, bytes: Range<u64>, pieces: Vec<Bytes>) {
         if let Destination::Disk(object) = &self.destination {
-            if self.fetcher.write(&self.blob, object, bytes.start / BLOCK_SIZE, &slices) {
+            if self.write(object, bytes.start / BLOCK_SIZE, pieces.clone()).await {
                 self.blob.changed.notify_waiters();
                 if let Some(sink) = self.blob.sink().filter(|_| self.blob.push_everything.load(Ordering::Relaxed)) {
                     sink.offer(bytes.start, pieces, None);
                 }
                 return;
             }
-            let rest = self.blob.bytes_of(&self.blocks).end - bytes.start;
-            self.destination = Destination::Memory(self.fetcher.pool.reserve_for_reader(rest));
+            self.destination = Destination::Memory(self.fetcher.pool.reserve_for_reader(bytes.end - bytes.start));
         }
         let Destination::Memory(room) = &mut self.destination else { return };
-        // Copied, because a piece keeps the whole of its receive buffer alive.
-        let mut whole = Bytes::from(slices.concat());
+
+        let mut whole = Bytes::from(pieces.concat());
         for block in super::blocks_of(&bytes) {
             let content = whole.split_to(whole.len().min(BLOCK_SIZE as usize));
             room.fill(&self.blob.name, block, content.clone());

@@ -47,6 +47,9 @@ impl Drop for Room {
 }
 
 impl Room {
+    pub fn is_used_up(&self) -> bool {
+        self.bytes == 0
+    }
     pub fn fill(&mut self, name: &Arc<str>, block: u64, bytes: Bytes) {
         let (mut contents, length) = (self.pool.contents.lock(), bytes.len() as u64);
         let covered = length.min(self.bytes);

@@ -14,8 +14,10 @@ use crate::prefetch::Priority;
 
 const PRIORITIES: [Priority; 4] = [Priority::Demand, Priority::Urgent, Priority::Soon, Priority::Guess];
 const LARGEST_REQUEST: u64 = 32;
+/// Beyond this many blocks, the work that a request costs is small beside the work for its bytes.
+const LONG_REQUEST: u64 = 16;
 /// How often a want that found no room tries again.
-const POLL: Duration = Duration::from_millis(4);
+pub(super) const POLL: Duration = Duration::from_millis(4);
 /// Guesses that have found no room for this long were for a loader that has gone.
 const ABANDON: Duration = Duration::from_secs(60);
 
@@ -26,6 +28,8 @@ pub(super) struct Queue {
     blocked: [Option<(Instant, Instant)>; 4],
     flights: usize,
     flying_blocks: u64,
+    /// How much of the window is taken. A long request counts only for what it can have on the wire.
+    window_used: u64,
     /// Under a rate limit, when the next guess may start.
     next_start: Option<Instant>,
 }
@@ -34,6 +38,13 @@ struct Want {
     blob: Arc<Blob>,
     blocks: Range<u64>,
     since: Instant,
+}
+
+impl Queue {
+    fn backlog(&self) -> u64 {
+        let wants = self.wants[1..].iter().flat_map(|wants| wants.iter().take(64));
+        wants.map(|want| want.blocks.end - want.blocks.start).sum::<u64>() + self.flying_blocks
+    }
 }
 
 impl Fetcher {
@@ -59,6 +70,9 @@ impl Fetcher {
             return;
         }
         let mut blocks = blocks_of(&bytes);
+        if bytes == (0..blob.size()) && blocks.end > LARGEST_REQUEST {
+            self.disk.to_allocate.lock().push_back(Arc::downgrade(blob));
+        }
         if priority == Priority::Demand {
             let (disk, mut state) = (blob.disk(), blob.state.lock());
             let is_missing = |block: &u64| !state.flying.contains(block) && !blob.has_block(disk.as_deref(), *block);
@@ -87,7 +101,7 @@ impl Fetcher {
 
     pub(super) fn schedule(self: Arc<Self>) {
         loop {
-            let (priority, want) = self.next_request();
+            let (priority, want, share) = self.next_request();
             let destination = self.find_room(&want.blob, &want.blocks, priority);
             let mut queue = self.queue.lock();
             let (blocked, now) = (&mut queue.blocked[priority as usize], Instant::now());
@@ -105,18 +119,20 @@ impl Fetcher {
             let length = want.blocks.end - want.blocks.start;
             queue.flights += 1;
             queue.flying_blocks += length;
+            queue.window_used += share;
             if let Some(limit) = self.config.rate_limit {
                 let start = queue.next_start.map_or(now, |next| next.max(now));
                 queue.next_start = Some(start + Duration::from_secs_f64((length * BLOCK_SIZE) as f64 / limit));
             }
             drop(queue);
             want.blob.state.lock().flying.extend(want.blocks.clone());
-            let flight = Flight { fetcher: self.clone(), blob: want.blob, blocks: want.blocks, priority, destination };
+            let flight =
+                Flight { fetcher: self.clone(), blob: want.blob, blocks: want.blocks, share, priority, destination };
             self.runtime.spawn(flight.run());
         }
     }
 
-    pub(super) fn land(&self, blob: &Blob, blocks: &Range<u64>) {
+    pub(super) fn land(&self, blob: &Blob, blocks: &Range<u64>, share: u64) {
         let mut state = blob.state.lock();
         blocks.clone().for_each(|block| _ = state.flying.remove(&block));
         drop(state);
@@ -124,10 +140,12 @@ impl Fetcher {
         let mut queue = self.queue.lock();
         queue.flights -= 1;
         queue.flying_blocks -= blocks.end - blocks.start;
+        queue.window_used -= share;
         self.queue_changed.notify_one();
     }
 
-    fn next_request(&self) -> (Priority, Want) {
+    /// Also returns the request's share of the window.
+    fn next_request(&self) -> (Priority, Want, u64) {
         let mut queue = self.queue.lock();
         loop {
             let (window, most) = (self.store.link.window() / BLOCK_SIZE, self.max_flights());
@@ -140,7 +158,7 @@ impl Fetcher {
                 };
                 if queue.wants[priority as usize].is_empty() {
                     queue.blocked[priority as usize] = None;
-                } else if queue.flights >= flights || queue.flying_blocks >= blocks {
+                } else if queue.flights >= flights || queue.window_used >= blocks {
                     is_full = true;
                 } else if queue.blocked[priority as usize].is_some_and(|(_, tried)| tried.elapsed() < POLL)
                     || priority != Priority::Demand && queue.next_start.is_some_and(|next| Instant::now() < next)
@@ -148,9 +166,11 @@ impl Fetcher {
                     must_poll = true;
                     break;
                 } else {
-                    let size = self.request_size(&queue, priority, window);
-                    if let Some(want) = carve(&mut queue.wants[priority as usize], priority, size) {
-                        return (priority, want);
+                    let (usual, backlog) = (self.usual_request(window), queue.backlog());
+                    let size_for = |blob: &Blob| self.request_size(blob, priority, usual, backlog);
+                    if let Some(want) = carve(&mut queue.wants[priority as usize], priority, size_for) {
+                        let share = usual.min(want.blocks.end - want.blocks.start);
+                        return (priority, want, share);
                     }
                 }
             }
@@ -163,24 +183,29 @@ impl Fetcher {
         }
     }
 
-    /// Large enough that latency and per-request work are small beside it. Small enough that the window, and the
-    /// end of a backlog, spread over many connections.
-    fn request_size(&self, queue: &Queue, priority: Priority, window: u64) -> u64 {
-        let wants = queue.wants[1..].iter().flat_map(|wants| wants.iter().take(64));
-        let backlog = wants.map(|want| want.blocks.end - want.blocks.start).sum::<u64>() + queue.flying_blocks;
-        let size = (window / 32).min(8).max(window / self.max_flights() as u64).min(backlog / 24);
-        let to_memory = queue.wants[priority as usize].front().is_some_and(|want| want.blob.is_bypassing_disk());
-        match priority {
-            Priority::Demand => 2,
-            _ if to_memory => size.min(self.pool.budget() / BLOCK_SIZE / 24).max(1),
-            _ => size.clamp(1, LARGEST_REQUEST),
-        }
+    /// Small enough that the window spreads over many connections.
+    fn usual_request(&self, window: u64) -> u64 {
+        (window / 32).min(8).max(window / self.max_flights() as u64).clamp(1, LARGEST_REQUEST)
+    }
+
+    /// Requests arrive side by side, so long ones would keep a reader waiting for the next block. They are for files
+    /// that nobody reads yet, and shrink as the backlog ends so that no connection finishes alone.
+    fn request_size(&self, blob: &Blob, priority: Priority, usual: u64, backlog: u64) -> u64 {
+        let size = match priority {
+            Priority::Demand => return 2,
+            _ if blob.is_bypassing_disk() && blob.sink().is_none() => usual.min(self.pool.budget() / BLOCK_SIZE / 24),
+            _ if blob.is_being_read.load(Ordering::Relaxed) => usual,
+            _ => (usual * 4).min(LONG_REQUEST).max(usual),
+        };
+        size.min(backlog / 24).max(1)
     }
 
     fn find_room(&self, blob: &Arc<Blob>, blocks: &Range<u64>, priority: Priority) -> Option<Destination> {
         let bytes = blob.bytes_of(blocks);
         let in_memory = || match priority {
             Priority::Demand => Some(self.pool.reserve_for_reader(bytes.end - bytes.start)),
+            // Pushed blocks leave at once, so such a flight finds room as it goes.
+            _ if blob.sink().is_some() => self.pool.try_reserve((bytes.end - bytes.start).min(BLOCK_SIZE)),
             _ => self.pool.try_reserve(bytes.end - bytes.start),
         };
         let destination = match self.disk.is_slow().then(in_memory).flatten() {
@@ -193,9 +218,9 @@ impl Fetcher {
 }
 
 /// Takes the first run of blocks that nobody has or is fetching.
-fn carve(wants: &mut VecDeque<Want>, priority: Priority, size: u64) -> Option<Want> {
+fn carve(wants: &mut VecDeque<Want>, priority: Priority, size_for: impl Fn(&Blob) -> u64) -> Option<Want> {
     while let Some(want) = wants.front_mut() {
-        let (disk, state) = (want.blob.disk(), want.blob.state.lock());
+        let (size, disk, state) = (size_for(&want.blob), want.blob.disk(), want.blob.state.lock());
         let is_needed = |block: &u64| {
             let is_delivered = priority != Priority::Demand && state.delivered.contains(block);
             !is_delivered && !state.flying.contains(block) && !want.blob.has_block(disk.as_deref(), *block)

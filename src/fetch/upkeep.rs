@@ -1,12 +1,14 @@
 //! Looking after the cache disk: noticing when it is full or slow, and catching up when it is not.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use nix::sys::resource::{UsageWho, getrusage};
 use parking_lot::Mutex;
-use weightfs_cache::Object;
+use weightfs_cache::{BLOCK_SIZE, Object};
 
 use super::{Blob, CacheKey, Fetcher};
 
@@ -17,6 +19,8 @@ const SLOW_WRITE: Duration = Duration::from_millis(8);
 const GOOD_DISK: f64 = 350e6;
 /// Waiting beyond that is forgiven at a tenth of real time, and this much of it diverts blocks to memory.
 const TOLERATED_WAIT: Duration = Duration::from_millis(150);
+/// Blocks allocated in one step, during which no other reservation proceeds.
+const ALLOCATION_STEP: u64 = 128;
 const TICK: Duration = Duration::from_millis(200);
 /// Flushing competes with loading, so it waits for a quiet spell.
 const QUIET: Duration = Duration::from_secs(10);
@@ -26,6 +30,8 @@ pub(super) struct DiskState {
     /// When the recent waiting will have been forgiven.
     in_debt_until: Mutex<Option<Instant>>,
     unflushed: Mutex<Vec<CacheKey>>,
+    /// Files that are wanted whole, in their order.
+    pub to_allocate: Mutex<VecDeque<Weak<Blob>>>,
     has_warned: AtomicBool,
 }
 
@@ -75,15 +81,29 @@ impl Fetcher {
         reserved.ok()
     }
 
+    /// Allocating locks a file against writes, and can have to read from the disk. Once writeback keeps the disk busy
+    /// that takes 30 ms a time, so it is done before a file's bytes arrive.
+    fn allocate_ahead(&self) {
+        while let Some(blob) = { self.disk.to_allocate.lock().pop_front() } {
+            let Some(blob) = blob.upgrade() else { continue };
+            let count = blob.size().div_ceil(BLOCK_SIZE);
+            let mut steps = (0..count).step_by(ALLOCATION_STEP as usize).map(|at| at..count.min(at + ALLOCATION_STEP));
+            if !blob.disk_for_writing().is_ok_and(|object| steps.all(|blocks| object.reserve(blocks).is_ok())) {
+                return self.disk.to_allocate.lock().clear();
+            }
+        }
+    }
+
     /// Returns whether the blocks are now where readers of `blob` will find them.
     pub(super) fn write(&self, blob: &Blob, object: &Arc<Object>, first_block: u64, pieces: &[&[u8]]) -> bool {
         // The kernel takes one write to a file at a time. Queueing here keeps that wait out of the measurement.
         let _turn = blob.writing.lock();
-        let (start, awake_before) = (Instant::now(), time_awake());
+        let (start, sleeps_before, awake_before) = (Instant::now(), sleeps(), time_awake());
         let outcome = object.write(first_block, pieces).map_err(|error| blob.note_write_error(object, &error));
         let asleep = || start.elapsed().saturating_sub(time_awake().saturating_sub(awake_before));
-        let wait =
-            (start.elapsed() > SLOW_WRITE).then(asleep).filter(|&asleep| asleep > SLOW_WRITE && is_disk_behind());
+        // Time that a virtual machine loses to its host looks like sleep, except that the thread never yields.
+        let has_slept = start.elapsed() > SLOW_WRITE && sleeps() > sleeps_before;
+        let wait = has_slept.then(asleep).filter(|&asleep| asleep > SLOW_WRITE && is_disk_behind());
         wait.inspect(|wait| tracing::debug!("a write waited {wait:.0?} for the cache disk"));
         let bytes = pieces.iter().map(|piece| piece.len()).sum::<usize>() as f64;
         let allowance = Duration::from_secs_f64(bytes / GOOD_DISK.max(self.store.link.rate() / 3.0));
@@ -106,6 +126,7 @@ impl Fetcher {
         let mut last_busy = Instant::now();
         loop {
             std::thread::sleep(TICK);
+            self.allocate_ahead();
             let mut blobs = self.blobs.lock();
             blobs.retain(|_, blob| blob.strong_count() > 0);
             let live: Vec<Weak<Blob>> = blobs.values().cloned().collect();
@@ -121,6 +142,10 @@ impl Fetcher {
             }
         }
     }
+}
+
+fn sleeps() -> i64 {
+    getrusage(UsageWho::RUSAGE_THREAD).map_or(0, |usage| usage.voluntary_context_switches())
 }
 
 /// How long this thread has run or waited for a processor. On a busy machine that alone can make a write long.

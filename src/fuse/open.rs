@@ -1,6 +1,7 @@
 //! Opening objects for reading, and choosing between passthrough and FUSE reads.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use fuser::{Errno, FopenFlags};
@@ -102,6 +103,7 @@ impl Fs {
         if access == Access::Cached {
             let has_direct_reader = is_direct || table.handles_of(node.id).any(|handle| handle.is_direct);
             self.set_pushing(blob, node.id, !has_direct_reader);
+            blob.is_being_read.store(true, Ordering::Relaxed);
             if !blob.is_complete() && self.config.rights.create {
                 table.change(node.id, |node| node.may_be_pushed = true);
             }
@@ -241,6 +243,7 @@ impl Fs {
             (Access::Passthrough { backing, .. }, _) if was_last => self.passthrough.unregister(backing),
             (Access::Cached, Some(file)) if was_last => {
                 file.reader.blob.set_sink(None);
+                file.reader.blob.is_being_read.store(false, Ordering::Relaxed);
                 if self.passthrough.is_on() && file.reader.blob.is_complete() && file.reader.blob.size() >= BLOCK_SIZE {
                     self.drop_pages(handle.node);
                 }
