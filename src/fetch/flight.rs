@@ -140,7 +140,7 @@ impl Flight {
     async fn renew_room(&mut self) -> bool {
         let (Destination::Memory(room), start) = (&mut self.destination, Instant::now()) else { return true };
         while room.is_used_up() {
-            match self.fetcher.pool.try_reserve(BLOCK_SIZE) {
+            match self.fetcher.pool.try_renew(BLOCK_SIZE) {
                 Some(more) => *room = more,
                 None if start.elapsed() > ROOM_PATIENCE => return false,
                 None => tokio::time::sleep(POLL).await,
@@ -159,7 +159,7 @@ impl Flight {
         may_pass && (failing_for < self.fetcher.config.read_timeout || self.blob.has_waiters())
     }
 
-    /// On a thread of its own, so that a write which waits for the disk or for another keeps no socket waiting.
+    /// A write that may have to wait, for another or for the disk, gets a thread of its own and keeps no socket waiting.
     async fn write(&self, object: &Arc<Object>, first_block: u64, pieces: Vec<Bytes>) -> bool {
         let (fetcher, blob, object) = (self.fetcher.clone(), self.blob.clone(), object.clone());
         let write = move || {
@@ -167,7 +167,10 @@ impl Flight {
             fetcher.write(&blob, &object, first_block, &slices)
         };
 
-        tokio::task::spawn_blocking(write).await.unwrap_or(false)
+        match self.blob.writing.is_locked() || self.fetcher.disk.has_waited_lately() {
+            true => tokio::task::spawn_blocking(write).await.unwrap_or(false),
+            false => write(),
+        }
     }
 
     async fn keep(&mut self, bytes: Range<u64>, pieces: Vec<Bytes>) {

@@ -81,8 +81,18 @@ impl Pool {
 
     /// Makes room by dropping blocks that have been read. Guesses leave an eighth of the budget to readers.
     pub fn try_reserve(self: &Arc<Self>, bytes: u64) -> Option<Room> {
+        self.reserve_within(bytes, self.budget / 8 * 7)
+    }
+
+    /// Lets a flight go on although blocks of a file that is not open yet fill the budget. The excess is memory that
+    /// flights to the disk would have held.
+    pub fn try_renew(self: &Arc<Self>, bytes: u64) -> Option<Room> {
+        self.reserve_within(bytes, self.budget / 2 * 3)
+    }
+
+    fn reserve_within(self: &Arc<Self>, bytes: u64, limit: u64) -> Option<Room> {
         let mut contents = self.contents.lock();
-        while contents.bytes + bytes > self.budget / 8 * 7 {
+        while contents.bytes + bytes > limit {
             contents.evict_oldest(|held| held.unread == 0).then_some(())?;
         }
         contents.bytes += bytes;

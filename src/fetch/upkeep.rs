@@ -40,6 +40,10 @@ impl DiskState {
         self.in_debt_until.lock().is_some_and(|until| until > Instant::now() + TOLERATED_WAIT * 10)
     }
 
+    pub fn has_waited_lately(&self) -> bool {
+        self.in_debt_until.lock().is_some_and(|until| until > Instant::now())
+    }
+
     fn note_write(&self, wait: Duration, allowance: Duration) {
         let (mut until, now) = (self.in_debt_until.lock(), Instant::now());
         *until = Some(

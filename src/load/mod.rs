@@ -19,7 +19,7 @@ use crate::namespace::Namespace;
 use crate::prefetch::{Mode, Planner, Priority};
 use crate::status::ModelStatus;
 use crate::store::Version;
-use crate::text::below;
+use crate::text::{below, split_path};
 use hints::Hints;
 use model::Model;
 
@@ -32,6 +32,7 @@ const REMEMBERED_LOADS: usize = 32;
 /// Files up to this size are fetched in one go.
 const SMALL_FILE: u64 = 4 * BLOCK_SIZE;
 const HEADERS_AHEAD: usize = 16;
+const NEIGHBOURS_SEARCHED: usize = 512;
 
 pub struct Loads {
     pub namespace: Arc<Namespace>,
@@ -192,6 +193,14 @@ impl Loads {
         }
     }
 
+    /// Loaders turn from the config to the index, and this saves them that round trip.
+    fn read_indexes_ahead(&self, config: &str) {
+        let neighbours = self.namespace.known_files_after(config, NEIGHBOURS_SEARCHED).into_iter();
+        for index in neighbours.filter(|file| format::is_index(&file.path) && file.size <= BLOCK_SIZE).take(2) {
+            self.fetcher.want(&self.fetcher.blob(&index), 0..index.size, Priority::Urgent);
+        }
+    }
+
     async fn study_index(self: &Arc<Self>, index: &Arc<Blob>) {
         let Ok(Ok(shards)) = header::read_index(&self.fetcher, index).await else { return };
         let (mut registry, path) = (self.registry.lock(), &index.version.path);
@@ -213,6 +222,9 @@ impl Reader {
         let (loads, path) = (&self.loads, &self.blob.version.path);
         if loads.mode == Mode::Off {
             return;
+        }
+        if split_path(path).1 == "config.json" {
+            loads.read_indexes_ahead(path);
         }
         if format::is_index(path) {
             loads.study_index(&self.blob).await;

@@ -185,7 +185,7 @@ impl Planner {
 
     fn look_ahead(&mut self, from: Place) {
         let touched = self.forecast.touched_bytes;
-        let mut budget = (touched / 5).max(touched.min(self.rate / 12)).min(2 * self.rate).max(2 * MIB);
+        let mut budget = (touched / 5).max((2 * touched).min(self.rate / 9)).min(2 * self.rate).max(2 * MIB);
         let ahead = self.forecast.walk(&self.shards, from, self.forecast.order).take(LONGEST_WALK);
         let mut chosen = Vec::new();
         for place in ahead.filter(|&place| !self.unit(place).touched && self.forecast.expects(self.unit(place), true)) {
