@@ -12,7 +12,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from harness import WORK, Endpoint, Mount
-from race import ENVIRONMENT, prime_memory
+from memory import prime_memory
+from race import ENVIRONMENT
 from safetensors.torch import load_file, save_file
 
 ROOT = WORK / "minio"

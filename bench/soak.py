@@ -18,7 +18,7 @@ from multiprocessing.sharedctypes import Synchronized
 from pathlib import Path
 
 from harness import WORK, Mount, Server
-from race import anonymous_mib
+from memory import anonymous_mib, memory_limit
 
 MIB = 1 << 20
 ROOT = WORK / "soak"
@@ -53,13 +53,6 @@ def read(root: Path, models: list[list[Shard]], seed: int, until: float, count: 
                     count.value += 1
 
 
-def limited_cgroup() -> Path:
-    is_unified = Path("/sys/fs/cgroup/cgroup.controllers").exists()
-    (group := Path("/sys/fs/cgroup", "" if is_unified else "memory", f"weightfs-soak-{os.getpid()}")).mkdir()
-    (group / ("memory.max" if is_unified else "memory.limit_in_bytes")).write_text(str(512 * MIB))
-    return group
-
-
 def watch(server: Server, mount: Mount, models: list[list[Shard]], minutes: float) -> None:
     until, pid = time.monotonic() + minutes * 60, mount.status()["pid"]
     counts = [multiprocessing.Value("q") for _ in range(READERS)]
@@ -90,21 +83,17 @@ def watch(server: Server, mount: Mount, models: list[list[Shard]], minutes: floa
 
 def main() -> None:
     models = [[make_shard(model, shard) for shard in range(SHARDS)] for model in range(MODELS)]
-    limit, group = MODELS * SHARDS * TENSORS * TENSOR_SIZE // 3 // MIB, limited_cgroup()
-    enter = ("sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', str(group))
-    try:
-        with (
-            Server(ROOT, "--link-mb=300") as server,
-            Mount(server, f"--max-cache-size={limit}", wrapper=enter) as mount,
-        ):
-            try:
-                watch(server, mount, models, float(sys.argv[1]) if sys.argv[1:] else 15)
-            finally:
-                for reader in multiprocessing.active_children():
-                    reader.kill()
-    finally:
-        time.sleep(1)
-        group.rmdir()
+    limit = MODELS * SHARDS * TENSORS * TENSOR_SIZE // 3 // MIB
+    with (
+        memory_limit(512) as confined,
+        Server(ROOT, "--link-mb=300") as server,
+        Mount(server, f"--max-cache-size={limit}", wrapper=tuple(confined)) as mount,
+    ):
+        try:
+            watch(server, mount, models, float(sys.argv[1]) if sys.argv[1:] else 15)
+        finally:
+            for reader in multiprocessing.active_children():
+                reader.kill()
 
 
 if __name__ == "__main__":
