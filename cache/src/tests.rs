@@ -83,6 +83,18 @@ fn the_coldest_object_goes_first_and_open_or_pinned_ones_never() {
 }
 
 #[test]
+fn room_made_ahead_is_not_asked_for_again() {
+    let directory = tempfile::tempdir().unwrap();
+    let cache = Cache::open(directory.path(), Some(4 * MIB + MIB / 2)).unwrap();
+    let (bytes, object) = (content(4, 6 * MIB), cache.object("a", 6 * MIB, "").unwrap());
+    put(&object, &bytes, 1).unwrap();
+    object.reserve(0..4).unwrap();
+    (0..4).for_each(|block| put(&object, &bytes, block).unwrap());
+    assert!(matches!(put(&object, &bytes, 4), Err(Error::Full)));
+    assert!(object.read(0..4 * MIB, &mut Vec::new()).unwrap() == &bytes[..4 * MIB as usize]);
+}
+
+#[test]
 fn two_users_share_claims_and_blocks() {
     let directory = tempfile::tempdir().unwrap();
     let open = || Arc::new(Cache::open(directory.path(), None).unwrap().object("a", 4 * MIB, "").unwrap());

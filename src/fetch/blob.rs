@@ -42,6 +42,8 @@ pub struct Blob {
     pub push_everything: AtomicBool,
     /// Set while it is open for FUSE reads.
     pub is_being_read: AtomicBool,
+    /// Set by whoever needs all of it on the disk, however slow that is.
+    pub must_be_cached: AtomicBool,
     /// Set while blocks are bypassing the disk, which means that the file is not about to be complete.
     pub(super) bypassed: AtomicBool,
     /// Counts the bytes fetched, for the load that this blob is part of.
@@ -86,6 +88,7 @@ impl Blob {
             sink: Mutex::default(),
             push_everything: AtomicBool::new(false),
             is_being_read: AtomicBool::new(false),
+            must_be_cached: AtomicBool::new(false),
             bypassed: AtomicBool::new(false),
             meter: Mutex::default(),
         }

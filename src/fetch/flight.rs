@@ -164,10 +164,10 @@ impl Flight {
         let (fetcher, blob, object) = (self.fetcher.clone(), self.blob.clone(), object.clone());
         let write = move || {
             let slices: Vec<&[u8]> = pieces.iter().map(|piece| &piece[..]).collect();
-            fetcher.write(&blob, &object, first_block, &slices)
+            fetcher.turn_to_write(&blob).is_some_and(|turn| fetcher.write(&blob, turn, &object, first_block, &slices))
         };
 
-        match self.blob.writing.is_locked() || self.fetcher.disk.has_waited_lately() {
+        match self.blob.writing.is_locked() || self.fetcher.disk.pace.has_waited_lately() {
             true => tokio::task::spawn_blocking(write).await.unwrap_or(false),
             false => write(),
         }
@@ -182,6 +182,7 @@ impl Flight {
                 }
                 return;
             }
+            self.blob.bypassed.store(true, Ordering::Relaxed);
             self.destination = Destination::Memory(self.fetcher.pool.reserve_for_reader(bytes.end - bytes.start));
         }
         let Destination::Memory(room) = &mut self.destination else { return };

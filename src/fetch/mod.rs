@@ -1,6 +1,7 @@
 //! Moving bytes from the store to the cache: priorities, one flight a block, and the memory budget.
 
 mod blob;
+mod disk_pace;
 mod flight;
 mod pool;
 mod queue;

@@ -87,7 +87,7 @@ impl Pool {
     /// Lets a flight go on although blocks of a file that is not open yet fill the budget. The excess is memory that
     /// flights to the disk would have held.
     pub fn try_renew(self: &Arc<Self>, bytes: u64) -> Option<Room> {
-        self.reserve_within(bytes, self.budget / 2 * 3)
+        self.reserve_within(bytes, self.budget / 4 * 5)
     }
 
     fn reserve_within(self: &Arc<Self>, bytes: u64, limit: u64) -> Option<Room> {
@@ -124,6 +124,15 @@ impl Pool {
 
     pub fn mark_read(&self, name: &Arc<str>, block: u64) {
         self.contents.lock().blocks.entry((name.clone(), block)).and_modify(|held| held.unread = 0);
+    }
+
+    pub fn numbers_of(&self, name: &Arc<str>) -> Vec<u64> {
+        self.blocks_of(name).into_iter().map(|(block, _)| block).collect()
+    }
+
+    /// Unlike [`Self::read`], this does not count as the block's use.
+    pub fn peek(&self, name: &Arc<str>, block: u64) -> Option<Bytes> {
+        self.contents.lock().blocks.get(&(name.clone(), block)).map(|held| held.bytes.clone())
     }
 
     pub fn blocks_of(&self, name: &Arc<str>) -> Vec<(u64, Bytes)> {

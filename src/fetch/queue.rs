@@ -167,6 +167,7 @@ impl Fetcher {
                     break;
                 } else {
                     let (usual, backlog) = (self.usual_request(window), queue.backlog());
+                    self.disk.pace.set_left_to_fetch(backlog * BLOCK_SIZE);
                     let size_for = |blob: &Blob| self.request_size(blob, priority, usual, backlog);
                     if let Some(want) = carve(&mut queue.wants[priority as usize], priority, size_for) {
                         let share = usual.min(want.blocks.end - want.blocks.start);
@@ -185,7 +186,7 @@ impl Fetcher {
 
     /// Small enough that the window spreads over many connections.
     fn usual_request(&self, window: u64) -> u64 {
-        (window / 32).min(8).max(window / self.max_flights() as u64).clamp(1, LARGEST_REQUEST)
+        window.div_ceil(32).min(8).max(window / self.max_flights() as u64).clamp(1, LARGEST_REQUEST)
     }
 
     /// Requests arrive side by side, so long ones would keep a reader waiting for the next block. They are for files
@@ -208,10 +209,8 @@ impl Fetcher {
             _ if blob.sink().is_some() => self.pool.try_reserve((bytes.end - bytes.start).min(BLOCK_SIZE)),
             _ => self.pool.try_reserve(bytes.end - bytes.start),
         };
-        let destination = match self.disk.is_slow().then(in_memory).flatten() {
-            Some(room) => Some(Destination::Memory(room)),
-            None => self.reserve(blob, blocks).map(Destination::Disk).or_else(|| in_memory().map(Destination::Memory)),
-        };
+        let on_disk = (!self.is_diverting(blob)).then(|| self.reserve(blob, blocks)).flatten();
+        let destination = on_disk.map(Destination::Disk).or_else(|| in_memory().map(Destination::Memory));
         blob.bypassed.store(!matches!(destination, Some(Destination::Disk(_))), Ordering::Relaxed);
         destination
     }

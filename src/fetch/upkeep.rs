@@ -1,4 +1,4 @@
-//! Looking after the cache disk: noticing when it is full or slow, and catching up when it is not.
+//! Looking after the cache disk: writing to it, passing it by when it is full or slow, and catching up later.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -6,65 +6,53 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use nix::sys::resource::{UsageWho, getrusage};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use weightfs_cache::{BLOCK_SIZE, Object};
 
+use super::disk_pace::DiskPace;
 use super::{Blob, CacheKey, Fetcher};
 
-/// Writes go to the page cache and take about a millisecond, until the kernel makes them wait for the disk.
-const SLOW_WRITE: Duration = Duration::from_millis(8);
-/// A disk that sustains this many bytes a second, and a third of the link's rate, is worth waiting for: what
-/// bypasses it has to be fetched again by the next load.
-const GOOD_DISK: f64 = 350e6;
-/// Waiting beyond that is forgiven at a tenth of real time, and this much of it diverts blocks to memory.
-const TOLERATED_WAIT: Duration = Duration::from_millis(150);
 /// Blocks allocated in one step, during which no other reservation proceeds.
 const ALLOCATION_STEP: u64 = 128;
+const RECONSIDER: Duration = Duration::from_millis(20);
 const TICK: Duration = Duration::from_millis(200);
 /// Flushing competes with loading, so it waits for a quiet spell.
 const QUIET: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(super) struct DiskState {
-    /// When the recent waiting will have been forgiven.
-    in_debt_until: Mutex<Option<Instant>>,
+    pub pace: DiskPace,
     unflushed: Mutex<Vec<CacheKey>>,
     /// Files that are wanted whole, in their order.
     pub to_allocate: Mutex<VecDeque<Weak<Blob>>>,
     has_warned: AtomicBool,
 }
 
-impl DiskState {
-    pub fn is_slow(&self) -> bool {
-        self.in_debt_until.lock().is_some_and(|until| until > Instant::now() + TOLERATED_WAIT * 10)
-    }
-
-    pub fn has_waited_lately(&self) -> bool {
-        self.in_debt_until.lock().is_some_and(|until| until > Instant::now())
-    }
-
-    fn note_write(&self, wait: Duration, allowance: Duration) {
-        let (mut until, now) = (self.in_debt_until.lock(), Instant::now());
-        *until = Some(
-            (until.map_or(now, |until| until.max(now)) + wait * 10 - allowance * 10).min(now + TOLERATED_WAIT * 20),
-        );
-    }
-}
-
 impl Fetcher {
-    /// Moves to the disk what had to be held in memory, as far as there is room now.
+    /// Moves to the disk what had to be held in memory, as far as there is room now. It may wait for a slow disk.
     pub fn settle(&self, blob: &Arc<Blob>) {
-        for (block, bytes) in self.pool.blocks_of(&blob.name) {
-            let object = (!self.disk.is_slow()).then(|| self.reserve(blob, &(block..block + 1))).flatten();
-            if !object.is_some_and(|object| self.write(blob, &object, block, &[&bytes])) {
+        for block in self.pool.numbers_of(&blob.name) {
+            let Some(bytes) = self.pool.peek(&blob.name, block) else { continue };
+            let Some(object) = self.reserve(blob, &(block..block + 1)) else { return };
+            if !self.write(blob, blob.writing.lock(), &object, block, &[&bytes]) {
                 return;
             }
             self.pool.remove(&blob.name, block);
-            blob.bypassed.store(false, Ordering::Relaxed);
+            blob.bypassed.store(self.is_diverting(blob), Ordering::Relaxed);
             self.queue_changed.notify_one();
         }
         blob.changed.notify_waiters();
+    }
+
+    pub fn is_disk_slow(&self) -> bool {
+        self.disk.pace.is_slow()
+    }
+
+    /// Whether a file's blocks go to its reader through memory. One that nobody reads can wait for the disk.
+    pub(super) fn is_diverting(&self, blob: &Blob) -> bool {
+        blob.is_being_read.load(Ordering::Relaxed)
+            && !blob.must_be_cached.load(Ordering::Relaxed)
+            && self.is_disk_slow()
     }
 
     /// Lets guesses fetch again what only ever went through memory.
@@ -98,20 +86,26 @@ impl Fetcher {
         }
     }
 
+    /// The kernel takes one write to a file at a time. Queueing here keeps that wait out of the disk's measured pace,
+    /// and lets a write give up, with `None`, when its blocks are better diverted.
+    pub(super) fn turn_to_write<'b>(&self, blob: &'b Blob) -> Option<MutexGuard<'b, ()>> {
+        std::iter::repeat(())
+            .take_while(|()| !self.is_diverting(blob))
+            .find_map(|()| blob.writing.try_lock_for(RECONSIDER))
+    }
+
     /// Returns whether the blocks are now where readers of `blob` will find them.
-    pub(super) fn write(&self, blob: &Blob, object: &Arc<Object>, first_block: u64, pieces: &[&[u8]]) -> bool {
-        // The kernel takes one write to a file at a time. Queueing here keeps that wait out of the measurement.
-        let _turn = blob.writing.lock();
-        let (start, sleeps_before, awake_before) = (Instant::now(), sleeps(), time_awake());
-        let outcome = object.write(first_block, pieces).map_err(|error| blob.note_write_error(object, &error));
-        let asleep = || start.elapsed().saturating_sub(time_awake().saturating_sub(awake_before));
-        // Time that a virtual machine loses to its host looks like sleep, except that the thread never yields.
-        let has_slept = start.elapsed() > SLOW_WRITE && sleeps() > sleeps_before;
-        let wait = has_slept.then(asleep).filter(|&asleep| asleep > SLOW_WRITE && is_disk_behind());
-        wait.inspect(|wait| tracing::debug!("a write waited {wait:.0?} for the cache disk"));
-        let bytes = pieces.iter().map(|piece| piece.len()).sum::<usize>() as f64;
-        let allowance = Duration::from_secs_f64(bytes / GOOD_DISK.max(self.store.link.rate() / 3.0));
-        self.disk.note_write(wait.unwrap_or_default(), allowance);
+    pub(super) fn write(
+        &self,
+        blob: &Blob,
+        _turn: MutexGuard<'_, ()>,
+        object: &Arc<Object>,
+        first_block: u64,
+        pieces: &[&[u8]],
+    ) -> bool {
+        let bytes = pieces.iter().map(|piece| piece.len() as u64).sum();
+        let outcome = self.disk.pace.time(bytes, || object.write(first_block, pieces));
+        let outcome = outcome.map_err(|error| blob.note_write_error(object, &error));
         outcome.is_ok() && blob.disk().is_some_and(|current| Arc::ptr_eq(&current, object))
     }
 
@@ -146,20 +140,4 @@ impl Fetcher {
             }
         }
     }
-}
-
-fn sleeps() -> i64 {
-    getrusage(UsageWho::RUSAGE_THREAD).map_or(0, |usage| usage.voluntary_context_switches())
-}
-
-/// How long this thread has run or waited for a processor. On a busy machine that alone can make a write long.
-fn time_awake() -> Duration {
-    let counters = std::fs::read_to_string("/proc/thread-self/schedstat").unwrap_or_default();
-    Duration::from_nanos(counters.split(' ').take(2).filter_map(|nanoseconds| nanoseconds.parse::<u64>().ok()).sum())
-}
-
-/// Whether the kernel is writing pages out. If it is not, a write slept on a lock and not for the disk.
-fn is_disk_behind() -> bool {
-    let counters = std::fs::read_to_string("/proc/vmstat").unwrap_or_default();
-    !counters.lines().any(|line| line == "nr_writeback 0")
 }

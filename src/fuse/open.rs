@@ -174,7 +174,11 @@ impl Fs {
     async fn wait_until_cached(&self, blob: &Arc<Blob>, is_last_shard: bool) {
         let (start, missing) = (Instant::now(), blob.size() - blob.cached_bytes());
         let fits = || blob.size() <= memory::page_cache_room().min(self.fetcher.cache.usage().limit);
-        if missing == 0 || missing as f64 > self.fetcher.store.link.rate() * LONGEST_WAIT.as_secs_f64() || !fits() {
+        if missing == 0
+            || self.fetcher.is_disk_slow()
+            || missing as f64 > self.fetcher.store.link.rate() * LONGEST_WAIT.as_secs_f64()
+            || !fits()
+        {
             return;
         }
         tokio::task::block_in_place(|| self.fetcher.settle(blob));
@@ -182,6 +186,7 @@ impl Fs {
         loop {
             let changed = blob.changed.notified();
             let is_hopeless = blob.is_bypassing_disk() && start.elapsed() > Duration::from_millis(20)
+                || self.fetcher.is_disk_slow()
                 || blob.failure_since(start).is_some()
                 || self.fetcher.store.outage() > FIRST_BLOCK_WAIT;
             // The loader's work on earlier shards overlaps the next download. For the last one it can only overlap this.

@@ -66,18 +66,25 @@ impl Forecast {
         }
     }
 
-    /// An expert is expected where the layers before the current one agree on it. With no such layers, a dense run
-    /// speaks only for what `lies_ahead` of it, since a rank's share of the experts is a dense run too.
-    fn expects(&self, unit: &Unit, lies_ahead: bool) -> bool {
-        let Some(expert) = unit.expert else { return true };
+    fn expects(&self, unit: &Unit) -> bool {
+        self.verdict_on(unit).unwrap_or(false)
+    }
+
+    /// A dense run speaks only for what lies ahead of it, since a rank's share of the experts is a dense run too.
+    fn expects_ahead(&self, unit: &Unit) -> bool {
+        self.verdict_on(unit).unwrap_or(self.dense_run >= DENSE_RUN)
+    }
+
+    /// An expert is expected where the layers before the current one agree on it. `None` if there are none.
+    fn verdict_on(&self, unit: &Unit) -> Option<bool> {
+        let Some(expert) = unit.expert else { return Some(true) };
         let experts_of = |layer: &Option<Layer>| Some(&self.layers.get(&(*layer)?)?.experts).filter(|e| !e.is_empty());
         let mut earlier = self.recent_layers[1..].iter().filter_map(experts_of).peekable();
-        experts_of(&unit.layer).is_some_and(|own| own.contains(&expert))
-            || if earlier.peek().is_some() {
-                !self.experts_vary && earlier.all(|e| e.contains(&expert))
-            } else {
-                lies_ahead && self.dense_run >= DENSE_RUN
-            }
+        if experts_of(&unit.layer).is_some_and(|own| own.contains(&expert)) {
+            return Some(true);
+        }
+        earlier.peek()?;
+        Some(!self.experts_vary && earlier.all(|e| e.contains(&expert)))
     }
 
     fn compare_experts(&mut self) {
@@ -133,7 +140,7 @@ impl Planner {
                 let siblings = state.places.clone();
                 self.forecast.compare_experts();
                 self.request(
-                    siblings.into_iter().filter(|&sibling| self.forecast.expects(self.unit(sibling), false)).collect(),
+                    siblings.into_iter().filter(|&sibling| self.forecast.expects(self.unit(sibling))).collect(),
                 );
             }
         }
@@ -188,7 +195,7 @@ impl Planner {
         let mut budget = (touched / 5).max((2 * touched).min(self.rate / 9)).min(2 * self.rate).max(2 * MIB);
         let ahead = self.forecast.walk(&self.shards, from, self.forecast.order).take(LONGEST_WALK);
         let mut chosen = Vec::new();
-        for place in ahead.filter(|&place| !self.unit(place).touched && self.forecast.expects(self.unit(place), true)) {
+        for place in ahead.filter(|&place| !self.unit(place).touched && self.forecast.expects_ahead(self.unit(place))) {
             let unit = self.unit(place);
             if unit.size() > 2 * budget {
                 if !unit.requested && budget > 0 {
@@ -217,7 +224,7 @@ impl Planner {
     fn request_heads(&mut self, from: Place) {
         let order = if self.forecast.order == Order::FileReversed { Order::FileReversed } else { Order::File };
         let ahead = self.forecast.walk(&self.shards, from, order).take(HEADS_AHEAD);
-        let ahead = ahead.filter(|&place| place.shard == from.shard && self.forecast.expects(self.unit(place), true));
+        let ahead = ahead.filter(|&place| place.shard == from.shard && self.forecast.expects_ahead(self.unit(place)));
         for place in ahead.collect::<Vec<_>>() {
             let unit = &mut self.shards[place.shard].units[place.unit];
             if !unit.touched && !std::mem::replace(&mut unit.head_requested, true) {

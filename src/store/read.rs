@@ -28,6 +28,8 @@ pub struct RangeReader {
     /// At most two, the older first.
     attempts: Vec<Attempt>,
     stride_start: (Instant, u64),
+    /// When the caller was last given bytes. The time that it takes over them is no fault of the store.
+    handed_over: Option<Instant>,
     hedges_in_a_row: u32,
     backoff: Backoff,
     not_before: Instant,
@@ -39,6 +41,7 @@ type Attempt = BoxStream<'static, Result<(u64, Bytes)>>;
 impl RangeReader {
     /// The next bytes, or `None` at the end. After an error that may pass, call again to go on.
     pub async fn next(&mut self) -> Result<Option<Bytes>> {
+        self.stride_start.0 += self.handed_over.take().map_or(Duration::ZERO, |at| at.elapsed());
         loop {
             if self.rest.is_empty() {
                 // Reading to the body's end returns the connection to the pool.
@@ -61,6 +64,7 @@ impl RangeReader {
             match piece.unwrap_or_else(|| Err(StoreError::new(ErrorKind::Transient, "the body ended early"))) {
                 Ok((offset, bytes)) => {
                     if let Some(bytes) = self.accept(index, offset, bytes) {
+                        self.handed_over = Some(Instant::now());
                         return Ok(Some(bytes));
                     }
                 }
@@ -148,6 +152,7 @@ impl Store {
             stride_start: (now, range.start),
             rest: range,
             attempts: Vec::new(),
+            handed_over: None,
             hedges_in_a_row: 0,
             backoff: Backoff::default(),
             not_before: now - Duration::from_millis(2),

@@ -95,6 +95,26 @@ fn a_killed_reader_is_released_while_the_store_is_silent() {
 }
 
 #[test]
+fn listings_and_attributes_answer_while_64_faults_wait() {
+    let site = Site::new();
+    let bytes = site.s3.put("a", random(1, 130 * MIB));
+    site.s3.put("unseen/b", "xyz");
+    site.mount(&["--prefetch", "off"]);
+    let mapping = map(site.path("a"));
+    site.s3.fail(|request| (request.key == "a").then_some(Fault::Status(503)));
+    std::thread::scope(|scope| {
+        let (mapping, bytes) = (&mapping, &bytes);
+        let readers: Vec<_> =
+            (1..=64).map(|n| scope.spawn(move || assert_eq!(mapping[2 * n * MIB], bytes[2 * n * MIB]))).collect();
+        eventually("the faults waiting", || site.s3.state().requests.len() > 64);
+        let seen = (names(site.path("unseen")), fs::metadata(site.path("unseen/b")).unwrap().len());
+        let were_all_waiting = readers.iter().all(|reader| !reader.is_finished());
+        site.s3.heal();
+        assert_eq!((seen, were_all_waiting), ((vec!["b".into()], 3), true));
+    });
+}
+
+#[test]
 fn an_offline_mount_serves_the_cache_and_asks_nothing() {
     let site = Site::new();
     let bytes = site.s3.put("m/sub/a", random(1, 3 * MIB));

@@ -1,4 +1,5 @@
 use std::fs;
+use std::time::Duration;
 
 use bytes::Bytes;
 use weightfs::demo::checkpoint::safetensors;
@@ -48,6 +49,32 @@ fn opening_all_shards_after_the_config_brings_the_whole_model() {
     fs::read(site.path("m/config.json")).unwrap();
     let _open = [1, 2].map(|n| map(site.path(&shard_name(n))));
     eventually("the model cached", || is_all_cached(&site));
+}
+
+#[test]
+fn looking_for_one_file_and_then_reading_the_index_brings_the_whole_model() {
+    let site = Site::new();
+    put_model(&site.s3, 0);
+    site.mount(&[]);
+    fs::read(site.path("m/config.json")).unwrap();
+    assert!(!site.path("m/model.safetensors").exists());
+    fs::read(site.path("m/model.safetensors.index.json")).unwrap();
+    eventually("the model cached", || is_all_cached(&site));
+}
+
+#[test]
+fn the_config_brings_the_index_and_the_index_only_headers() {
+    let site = Site::new();
+    put_model(&site.s3, 0);
+    site.mount(&[]);
+    let count = |end: &str| site.s3.state().requests.iter().filter(|request| request.key.ends_with(end)).count();
+    fs::read(site.path("m/config.json")).unwrap();
+    eventually("the index fetched", || count("index.json") == 1);
+    fs::read(site.path("m/model.safetensors.index.json")).unwrap();
+    eventually("the headers fetched", || count(".safetensors") >= 3);
+    std::thread::sleep(Duration::from_millis(500));
+    assert_eq!(count("index.json"), 1);
+    assert!(site.s3.take_sent() <= 4 * MIB);
 }
 
 #[test]

@@ -112,6 +112,19 @@ fn a_model_larger_than_the_cache_streams_through_within_the_limit() {
 }
 
 #[test]
+fn a_shard_streams_once_while_the_next_one_waits_in_memory() {
+    let site = Site::new();
+    let shards = [1, 2].map(|n| format!("model-0000{n}-of-00002.bin"));
+    let contents = [0, 1].map(|n| site.s3.put(&shards[n], random(n as u64, 96 * MIB)));
+    site.mount(&["--prefetch", "model", "--max-cache-size", "1", "--memory-target", "64"]);
+    for (name, bytes) in shards.iter().zip(contents) {
+        assert!(map(site.path(name))[..] == bytes);
+    }
+    let sent = site.s3.take_sent();
+    assert!(sent < 230 * MIB, "{sent} bytes were sent");
+}
+
+#[test]
 fn a_read_only_mount_refuses_every_change() {
     let site = Site::new();
     site.s3.put("a", "x");
