@@ -30,18 +30,22 @@ impl Shared {
     pub fn spend(&self, bytes: u64, mut allocate: impl FnMut() -> io::Result<u64>) -> Result<()> {
         let mut scanned = false;
         loop {
-            let outcome = self.ledger.update(|balance| {
-                if balance.used.saturating_add(bytes) > self.limit {
-                    return Err(Error::Full);
-                }
-                balance.charge(allocate()?);
-                Ok(())
-            })?;
-            match outcome {
+            match self.spend_if_free(bytes, &mut allocate) {
                 Err(Error::Full) if bytes <= self.limit && self.free_something(&mut scanned) => {}
                 outcome => return outcome,
             }
         }
+    }
+
+    /// Like [`Self::spend`], but evicts nothing.
+    pub fn spend_if_free(&self, bytes: u64, allocate: impl FnOnce() -> io::Result<u64>) -> Result<()> {
+        self.ledger.update(|balance| {
+            if balance.used.saturating_add(bytes) > self.limit {
+                return Err(Error::Full);
+            }
+            balance.charge(allocate()?);
+            Ok(())
+        })?
     }
 
     pub fn trim(&self, target: u64) {

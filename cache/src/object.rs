@@ -6,9 +6,8 @@ use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
-use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::unistd::{Whence, lseek};
 use parking_lot::Mutex;
@@ -25,6 +24,8 @@ const RECORDED: u8 = 1;
 const SEEN: u8 = 2;
 /// The kernel's limit on the pieces of one vectored write.
 const MAX_PIECES: usize = 1024;
+/// Bytes allocated ahead in one step, during which no other reservation proceeds.
+const ALLOCATION_STEP: u64 = 128 << 20;
 
 /// An open object. While any process has it open, it is not evicted.
 ///
@@ -35,8 +36,6 @@ pub struct Object {
     map: Map,
     data: File,
     blocks: Box<[AtomicU8]>,
-    /// The blocks that this handle has made room for.
-    reserved: Box<[AtomicBool]>,
     present: AtomicU64,
     sealing: Mutex<()>,
 }
@@ -55,13 +54,8 @@ impl Drop for Claim {
 
 impl Object {
     pub(crate) fn new(cache: Arc<Shared>, paths: Paths, map: Map, data: File) -> Result<Self> {
-        let numbers = 0..map.header.size.div_ceil(BLOCK_SIZE);
-        let (blocks, reserved) = (
-            numbers.clone().map(|_| AtomicU8::new(ABSENT)).collect(),
-            numbers.map(|_| AtomicBool::new(false)).collect(),
-        );
-        let object =
-            Self { cache, paths, map, data, blocks, reserved, present: AtomicU64::new(0), sealing: Mutex::new(()) };
+        let blocks = (0..map.header.size.div_ceil(BLOCK_SIZE)).map(|_| AtomicU8::new(ABSENT)).collect();
+        let object = Self { cache, paths, map, data, blocks, present: AtomicU64::new(0), sealing: Mutex::new(()) };
         object.refresh(0..object.block_count())?;
         Ok(object)
     }
@@ -95,24 +89,27 @@ impl Object {
     /// Makes room for `blocks` within the limit, evicting other objects if need be. Call it before [`Self::write`].
     pub fn reserve(&self, blocks: Range<u64>) -> Result<()> {
         let bytes = self.byte_range(&blocks);
-        let length = bytes.end.saturating_sub(bytes.start);
         self.check_linked()?;
-        let marks = || blocks.clone().filter_map(|block| Some((block, self.reserved.get(block as usize)?)));
-        let lacking = marks().filter(|(block, mark)| !mark.load(Ordering::Relaxed) && !self.has(*block)).count() as u64;
-        if lacking == 0 {
+        let needed = self.unallocated()?.min(bytes.end - bytes.start);
+        if needed == 0 {
             return Ok(());
         }
-        let needed = length.min(lacking * BLOCK_SIZE);
-        // Allocating now puts the reservation into the file's block count, where every scan sees it.
-        self.cache.spend(needed, || {
-            let before = self.data.metadata()?.blocks();
-            match fallocate(&self.data, FallocateFlags::FALLOC_FL_KEEP_SIZE, bytes.start as i64, length as i64) {
-                Ok(()) => Ok(self.data.metadata()?.blocks().saturating_sub(before) * 512),
-                Err(Errno::EOPNOTSUPP) => Ok(needed),
-                Err(errno) => Err(errno.into()),
+        self.cache.spend(needed, || match self.allocate(&bytes) {
+            Err(error) if error.raw_os_error() == Some(nix::libc::EOPNOTSUPP) => Ok(needed),
+            outcome => outcome,
+        })
+    }
+
+    /// Makes room for the whole object if that needs no eviction, after which [`Self::reserve`] never waits.
+    pub fn reserve_all_if_free(&self) -> Result<()> {
+        self.check_linked()?;
+        for start in (0..self.map.header.size).step_by(ALLOCATION_STEP as usize) {
+            let (bytes, lacking) = (start..self.map.header.size.min(start + ALLOCATION_STEP), self.unallocated()?);
+            if lacking == 0 {
+                break;
             }
-        })?;
-        marks().for_each(|(_, mark)| mark.store(true, Ordering::Relaxed));
+            self.cache.spend_if_free(lacking, || self.allocate(&bytes))?;
+        }
         Ok(())
     }
 
@@ -223,6 +220,17 @@ impl Object {
             self.record(block..block + 1, &map::checksums_of(&[buffer]))?;
         }
         Ok(())
+    }
+
+    /// Puts a reservation into the file's block count, where every scan sees it, and returns what that added.
+    fn allocate(&self, bytes: &Range<u64>) -> io::Result<u64> {
+        let (before, length) = (self.data.metadata()?.blocks(), bytes.end - bytes.start);
+        fallocate(&self.data, FallocateFlags::FALLOC_FL_KEEP_SIZE, bytes.start as i64, length as i64)?;
+        Ok(self.data.metadata()?.blocks().saturating_sub(before) * 512)
+    }
+
+    fn unallocated(&self) -> io::Result<u64> {
+        Ok(self.map.header.size.saturating_sub(self.data.metadata()?.blocks() * 512))
     }
 
     fn record(&self, blocks: Range<u64>, checksums: &[u32]) -> Result<()> {

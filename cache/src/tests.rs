@@ -83,15 +83,15 @@ fn the_coldest_object_goes_first_and_open_or_pinned_ones_never() {
 }
 
 #[test]
-fn room_made_ahead_is_not_asked_for_again() {
+fn room_made_ahead_evicts_nothing_and_is_not_asked_for_again() {
     let directory = tempfile::tempdir().unwrap();
-    let cache = Cache::open(directory.path(), Some(4 * MIB + MIB / 2)).unwrap();
-    let (bytes, object) = (content(4, 6 * MIB), cache.object("a", 6 * MIB, "").unwrap());
-    put(&object, &bytes, 1).unwrap();
-    object.reserve(0..4).unwrap();
-    (0..4).for_each(|block| put(&object, &bytes, block).unwrap());
-    assert!(matches!(put(&object, &bytes, 4), Err(Error::Full)));
-    assert!(object.read(0..4 * MIB, &mut Vec::new()).unwrap() == &bytes[..4 * MIB as usize]);
+    let cache = Cache::open(directory.path(), Some(6 * MIB + MIB / 2)).unwrap();
+    let bytes = content(4, 4 * MIB);
+    drop(fill(&cache, "old", &content(5, 2 * MIB)));
+    assert!(matches!(cache.object("large", 5 * MIB, "").unwrap().reserve_all_if_free(), Err(Error::Full)));
+    cache.object("new", 4 * MIB, "").unwrap().reserve_all_if_free().unwrap();
+    assert!(whole(&fill(&cache, "new", &bytes), bytes.len()) == Some(bytes));
+    assert_eq!(names(&cache), ["large", "new", "old"]);
 }
 
 #[test]

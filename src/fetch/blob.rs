@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -13,6 +13,7 @@ use tokio::sync::Notify;
 use weightfs_cache::{BLOCK_SIZE, Cache, Error, Object};
 
 use super::pool::Pool;
+use super::tally::Tally;
 use super::{Fetcher, blocks_of};
 use crate::store::{ErrorKind, StoreError, Version};
 
@@ -36,14 +37,14 @@ pub struct Blob {
     pub(super) writing: Mutex<()>,
     /// Fires when blocks arrive or fail.
     pub changed: Notify,
-    waiters: AtomicUsize,
+    pub(super) waiters: Tally,
     sink: Mutex<Option<Arc<dyn Sink>>>,
     /// Pushing hides reads from the planner, so blocks that are on the disk are pushed only once it has seen enough.
     pub push_everything: AtomicBool,
-    /// Set while it is open for FUSE reads.
-    pub is_being_read: AtomicBool,
-    /// Set by whoever needs all of it on the disk, however slow that is.
-    pub must_be_cached: AtomicBool,
+    /// Handles that are open for FUSE reads.
+    pub readers: Tally,
+    /// Those who need all of it on the disk, however slow that is.
+    pub warmers: Tally,
     /// Set while blocks are bypassing the disk, which means that the file is not about to be complete.
     pub(super) bypassed: AtomicBool,
     /// Counts the bytes fetched, for the load that this blob is part of.
@@ -58,14 +59,6 @@ pub(super) struct State {
     pub failure: Option<(Instant, StoreError)>,
     /// When the disk last gave an I/O error. It is left alone for a while after that.
     pub disk_failed: Option<Instant>,
-}
-
-pub(super) struct Waiting<'a>(&'a AtomicUsize);
-
-impl Drop for Waiting<'_> {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Ordering::Relaxed);
-    }
 }
 
 thread_local! {
@@ -84,11 +77,11 @@ impl Blob {
             state: Mutex::default(),
             writing: Mutex::default(),
             changed: Notify::new(),
-            waiters: AtomicUsize::new(0),
+            waiters: Tally::default(),
             sink: Mutex::default(),
             push_everything: AtomicBool::new(false),
-            is_being_read: AtomicBool::new(false),
-            must_be_cached: AtomicBool::new(false),
+            readers: Tally::default(),
+            warmers: Tally::default(),
             bypassed: AtomicBool::new(false),
             meter: Mutex::default(),
         }
@@ -247,15 +240,6 @@ impl Blob {
 
     pub(super) fn sink(&self) -> Option<Arc<dyn Sink>> {
         self.sink.lock().clone()
-    }
-
-    pub(super) fn note_waiter(&self) -> Waiting<'_> {
-        self.waiters.fetch_add(1, Ordering::Relaxed);
-        Waiting(&self.waiters)
-    }
-
-    pub(super) fn has_waiters(&self) -> bool {
-        self.waiters.load(Ordering::Relaxed) > 0
     }
 
     pub(super) fn bytes_of(&self, blocks: &Range<u64>) -> Range<u64> {

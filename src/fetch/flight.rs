@@ -156,7 +156,7 @@ impl Flight {
             ErrorKind::Denied => return failing_for < Duration::from_millis(700),
             _ => error.may_pass(),
         };
-        may_pass && (failing_for < self.fetcher.config.read_timeout || self.blob.has_waiters())
+        may_pass && (failing_for < self.fetcher.config.read_timeout || self.blob.waiters.any())
     }
 
     /// A write that may have to wait, for another or for the disk, gets a thread of its own and keeps no socket waiting.
@@ -183,7 +183,7 @@ impl Flight {
                 return;
             }
             self.blob.bypassed.store(true, Ordering::Relaxed);
-            self.destination = Destination::Memory(self.fetcher.pool.reserve_for_reader(bytes.end - bytes.start));
+            self.destination = Destination::Memory(self.fetcher.pool.empty_room());
         }
         let Destination::Memory(room) = &mut self.destination else { return };
 

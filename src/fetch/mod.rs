@@ -5,6 +5,7 @@ mod disk_pace;
 mod flight;
 mod pool;
 mod queue;
+mod tally;
 mod upkeep;
 
 use std::collections::HashMap;
@@ -20,6 +21,7 @@ use crate::catalog::Label;
 use crate::prefetch::Priority;
 use crate::store::{ErrorKind, Result, Store, StoreError, Version};
 pub use blob::{Blob, Sink};
+pub use tally::Counted;
 
 /// What one connection can hold: the SDK's buffers and a pair of blocks on their way to the disk.
 const MEMORY_PER_FLIGHT: u64 = 5 << 20;
@@ -97,7 +99,7 @@ impl Fetcher {
     /// Reads `bytes`, fetching them ahead of everything else, and waiting up to the read timeout.
     pub async fn read<T>(&self, blob: &Arc<Blob>, bytes: Range<u64>, mut consume: impl FnMut(&[u8]) -> T) -> Result<T> {
         let start = Instant::now();
-        let _waiting = blob.note_waiter();
+        let _waiting = blob.waiters.join();
         loop {
             let changed = blob.changed.notified();
             if let Some(outcome) = blob.try_read(bytes.clone(), &mut consume) {

@@ -87,7 +87,11 @@ impl Pool {
     /// Lets a flight go on although blocks of a file that is not open yet fill the budget. The excess is memory that
     /// flights to the disk would have held.
     pub fn try_renew(self: &Arc<Self>, bytes: u64) -> Option<Room> {
-        self.reserve_within(bytes, self.budget / 4 * 5)
+        self.reserve_within(bytes, self.ceiling())
+    }
+
+    fn ceiling(&self) -> u64 {
+        self.budget / 4 * 5
     }
 
     fn reserve_within(self: &Arc<Self>, bytes: u64, limit: u64) -> Option<Room> {
@@ -99,11 +103,16 @@ impl Pool {
         Some(Room { pool: self.clone(), bytes })
     }
 
+    /// For bytes that are in memory already. Filling it takes from nobody.
+    pub fn empty_room(self: &Arc<Self>) -> Room {
+        Room { pool: self.clone(), bytes: 0 }
+    }
+
     /// Makes room for a waiting reader, at the cost of guesses.
     pub fn reserve_for_reader(self: &Arc<Self>, bytes: u64) -> Room {
         let mut contents = self.contents.lock();
         while contents.bytes > self.budget / 2 && contents.evict_oldest(|held| held.last_used.elapsed() > STALE) {}
-        while contents.bytes + bytes > self.budget
+        while contents.bytes + bytes > self.ceiling()
             && (contents.evict_oldest(|held| held.unread == 0)
                 || contents.evict_oldest(|h| h.last_used.elapsed() > GRACE))
         {}

@@ -195,7 +195,7 @@ impl Fetcher {
         let size = match priority {
             Priority::Demand => return 2,
             _ if blob.is_bypassing_disk() && blob.sink().is_none() => usual.min(self.pool.budget() / BLOCK_SIZE / 24),
-            _ if blob.is_being_read.load(Ordering::Relaxed) => usual,
+            _ if blob.readers.any() => usual,
             _ => (usual * 4).min(LONG_REQUEST).max(usual),
         };
         size.min(backlog / 24).max(1)

@@ -7,13 +7,11 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
-use weightfs_cache::{BLOCK_SIZE, Object};
+use weightfs_cache::Object;
 
 use super::disk_pace::DiskPace;
 use super::{Blob, CacheKey, Fetcher};
 
-/// Blocks allocated in one step, during which no other reservation proceeds.
-const ALLOCATION_STEP: u64 = 128;
 const RECONSIDER: Duration = Duration::from_millis(20);
 const TICK: Duration = Duration::from_millis(200);
 /// Flushing competes with loading, so it waits for a quiet spell.
@@ -50,9 +48,7 @@ impl Fetcher {
 
     /// Whether a file's blocks go to its reader through memory. One that nobody reads can wait for the disk.
     pub(super) fn is_diverting(&self, blob: &Blob) -> bool {
-        blob.is_being_read.load(Ordering::Relaxed)
-            && !blob.must_be_cached.load(Ordering::Relaxed)
-            && self.is_disk_slow()
+        blob.readers.any() && !blob.warmers.any() && self.is_disk_slow()
     }
 
     /// Lets guesses fetch again what only ever went through memory.
@@ -78,9 +74,7 @@ impl Fetcher {
     fn allocate_ahead(&self) {
         while let Some(blob) = { self.disk.to_allocate.lock().pop_front() } {
             let Some(blob) = blob.upgrade() else { continue };
-            let count = blob.size().div_ceil(BLOCK_SIZE);
-            let mut steps = (0..count).step_by(ALLOCATION_STEP as usize).map(|at| at..count.min(at + ALLOCATION_STEP));
-            if !blob.disk_for_writing().is_ok_and(|object| steps.all(|blocks| object.reserve(blocks).is_ok())) {
+            if blob.disk_for_writing().and_then(|object| object.reserve_all_if_free()).is_err() {
                 return self.disk.to_allocate.lock().clear();
             }
         }

@@ -24,7 +24,7 @@ use tokio::sync::Notify;
 use weightfs_cache::Object;
 
 use crate::config::MountConfig;
-use crate::fetch::Fetcher;
+use crate::fetch::{Counted, Fetcher};
 use crate::journal::{Inheritance, Journal};
 use crate::load::{Loads, Reader};
 use crate::namespace::{Fallback, Namespace};
@@ -71,6 +71,8 @@ pub struct Fs {
 
 struct OpenFile {
     reader: Reader,
+    /// Set if it is served by FUSE reads.
+    reading: std::sync::OnceLock<Counted>,
     /// Keeps the file that the kernel reads from being evicted.
     backing: Mutex<Option<Arc<Object>>>,
     /// The thread whose read last timed out, and when.

@@ -1,7 +1,6 @@
 //! Opening objects for reading, and choosing between passthrough and FUSE reads.
 
-use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use fuser::{Errno, FopenFlags};
@@ -103,7 +102,7 @@ impl Fs {
         if access == Access::Cached {
             let has_direct_reader = is_direct || table.handles_of(node.id).any(|handle| handle.is_direct);
             self.set_pushing(blob, node.id, !has_direct_reader);
-            blob.is_being_read.store(true, Ordering::Relaxed);
+            file.reading.get_or_init(|| blob.readers.join());
             if !blob.is_complete() && self.config.rights.create {
                 table.change(node.id, |node| node.may_be_pushed = true);
             }
@@ -132,6 +131,7 @@ impl Fs {
         Arc::new(OpenFile {
             reader: self.loads.open(version, opener),
             backing: Mutex::default(),
+            reading: OnceLock::new(),
             timed_out: Mutex::default(),
         })
     }
@@ -248,7 +248,7 @@ impl Fs {
             (Access::Passthrough { backing, .. }, _) if was_last => self.passthrough.unregister(backing),
             (Access::Cached, Some(file)) if was_last => {
                 file.reader.blob.set_sink(None);
-                file.reader.blob.is_being_read.store(false, Ordering::Relaxed);
+
                 if self.passthrough.is_on() && file.reader.blob.is_complete() && file.reader.blob.size() >= BLOCK_SIZE {
                     self.drop_pages(handle.node);
                 }
@@ -300,6 +300,9 @@ impl Fs {
         };
         let _runtime = self.runtime.enter();
         let file = self.attach(version, handle.opener);
+        if handle.access == Access::Cached {
+            file.reading.get_or_init(|| file.reader.blob.readers.join());
+        }
         let studied = file.clone();
         self.runtime.spawn(async move { studied.reader.study().await });
         Ok(self.open_files.lock().entry(id).or_insert(file).clone())

@@ -19,7 +19,7 @@ impl Hints {
         let recent = |seconds| {
             Cache::builder().max_capacity(REMEMBERED_PATHS).time_to_live(Duration::from_secs(seconds)).build()
         };
-        Self { opened: recent(60), missing: recent(5) }
+        Self { opened: recent(60), missing: recent(2) }
     }
 
     pub fn note_open(&self, path: &str) {
@@ -45,8 +45,7 @@ impl Hints {
     /// `from_pretrained` looks for the weights in one file before it turns to their index, and then takes them all.
     /// A pipeline stage goes straight to the index.
     pub fn is_index_read_for_loading(&self, index: &str) -> bool {
-        let was_sought_in_one_file =
-            index.strip_suffix(".index.json").is_some_and(|one| self.missing.contains_key(one));
-        self.has_read_config_of(index) && (was_sought_in_one_file || self.is_part_of_a_pipeline(index))
+        self.has_read_config_of(index)
+            && index.strip_suffix(".index.json").is_some_and(|one| self.missing.contains_key(one))
     }
 }

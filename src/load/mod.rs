@@ -207,11 +207,11 @@ impl Loads {
         if shards.iter().any(|shard| !registry.members.contains_key(shard)) {
             self.register(&mut registry, path.clone(), shards.clone());
         }
-        // A loader builds its empty model between the index and the first shard, and the link can work meanwhile.
-        if (self.mode == Mode::Model || self.hints.is_index_read_for_loading(path))
-            && let Some((model, _)) = shards.first().and_then(|first| registry.members.get(first))
-        {
+        let Some((model, _)) = shards.first().and_then(|first| registry.members.get(first)) else { return };
+        if self.mode == Mode::Model {
             tokio::spawn(model.clone().fetch_whole(self.clone()));
+        } else if self.mode == Mode::Auto && self.hints.is_index_read_for_loading(path) {
+            tokio::spawn(model.clone().take_head_start(self.clone()));
         }
     }
 }
@@ -240,6 +240,7 @@ impl Reader {
         if !self.is_whole()
             && loads.hints.has_read_config_of(path)
             && (format == Some(Format::TorchZip)
+                || model.has_head_start()
                 || loads.hints.is_part_of_a_pipeline(path)
                 || self.is_opening_all_shards_first().await)
         {

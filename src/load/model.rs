@@ -17,6 +17,9 @@ use crate::store::Version;
 use crate::text;
 
 const HEADERS_AT_ONCE: usize = 32;
+const BUILDING_SHOWS_AFTER: Duration = Duration::from_millis(20);
+/// How much of the link is spent on a model before any of its shards is opened.
+const HEAD_START: Duration = Duration::from_millis(1500);
 
 pub(super) struct Model {
     pub name: String,
@@ -34,6 +37,7 @@ pub(super) struct State {
     pub last_active: Instant,
     fetched_when_active: u64,
     reported: bool,
+    has_head_start: bool,
 }
 
 #[derive(Default)]
@@ -65,7 +69,14 @@ impl Shard {
 impl Model {
     pub fn new(name: String, paths: Vec<String>, planner: Planner) -> Self {
         let (shards, started) = (paths.iter().map(|_| Shard::default()).collect(), Instant::now());
-        let state = State { planner, shards, last_active: started, fetched_when_active: 0, reported: false };
+        let state = State {
+            planner,
+            shards,
+            last_active: started,
+            fetched_when_active: 0,
+            reported: false,
+            has_head_start: false,
+        };
         let formats = paths.iter().map(|_| OnceCell::new()).collect();
         Self { name, paths, state: Mutex::new(state), formats, fetched: Arc::default(), started }
     }
@@ -82,11 +93,37 @@ impl Model {
         futures::stream::iter(0..self.paths.len()).for_each_concurrent(HEADERS_AT_ONCE, survey_shard).await;
     }
 
-    /// Asks for every shard. They are looked up first, so that they are queued in their order.
     pub async fn fetch_whole(self: Arc<Self>, loads: Arc<Loads>) {
-        let look_up = async |index: usize| drop(self.look_up(&loads, index).await);
-        futures::stream::iter(0..self.paths.len()).for_each_concurrent(HEADERS_AT_ONCE, look_up).await;
+        self.look_up_all(&loads).await;
         self.plan(&loads.fetcher, |planner| planner.expect_whole_model(0));
+    }
+
+    /// Uses the time in which a loader builds its empty model. A reader of headers goes on to a shard at once.
+    pub async fn take_head_start(self: Arc<Self>, loads: Arc<Loads>) {
+        tokio::join!(self.look_up_all(&loads), tokio::time::sleep(BUILDING_SHOWS_AFTER));
+        let mut state = self.state.lock();
+        if state.shards.iter().any(|shard| shard.was_opened) {
+            return;
+        }
+        let mut left = (loads.fetcher.store.link.rate() * HEAD_START.as_secs_f64()) as u64;
+        let plan = state.shards.iter().enumerate().map_while(|(shard, found)| {
+            let length = found.version.as_ref()?.size.min(left);
+            left -= length;
+            (length > 0).then_some(Fetch { shard, bytes: 0..length, priority: Priority::Guess })
+        });
+        let plan = plan.collect();
+        state.has_head_start = true;
+        self.carry_out(&loads.fetcher, &mut state, plan);
+    }
+
+    pub fn has_head_start(&self) -> bool {
+        self.state.lock().has_head_start
+    }
+
+    /// Plans for shards that are not known yet would be carried out in no order.
+    async fn look_up_all(&self, loads: &Loads) {
+        let look_up = async |index: usize| drop(self.look_up(loads, index).await);
+        futures::stream::iter(0..self.paths.len()).for_each_concurrent(HEADERS_AT_ONCE, look_up).await;
     }
 
     async fn look_up(&self, loads: &Loads, index: usize) -> Option<Arc<Version>> {

@@ -1,7 +1,7 @@
 //! Caching a model ahead of its loader.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
@@ -80,7 +80,7 @@ pub fn ensure_room(fetcher: &Fetcher, blobs: &[Arc<Blob>]) -> anyhow::Result<()>
 pub async fn fill(fetcher: &Fetcher, blobs: &[Arc<Blob>], mut progress: impl FnMut(u64)) -> anyhow::Result<()> {
     let (start, mut advanced, mut cached) = (Instant::now(), Instant::now(), 0);
     let mut has_asked = false;
-    blobs.iter().for_each(|blob| blob.must_be_cached.store(true, Ordering::Relaxed));
+    let _warming: Vec<_> = blobs.iter().map(|blob| blob.warmers.join()).collect();
     loop {
         let now_cached = blobs.iter().map(|blob| blob.cached_bytes()).sum();
         if std::mem::replace(&mut cached, now_cached) != now_cached {

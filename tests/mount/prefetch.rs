@@ -52,7 +52,7 @@ fn opening_all_shards_after_the_config_brings_the_whole_model() {
 }
 
 #[test]
-fn looking_for_one_file_and_then_reading_the_index_brings_the_whole_model() {
+fn looking_for_one_file_then_the_index_and_then_pausing_starts_the_download() {
     let site = Site::new();
     put_model(&site.s3, 0);
     site.mount(&[]);
@@ -60,6 +60,19 @@ fn looking_for_one_file_and_then_reading_the_index_brings_the_whole_model() {
     assert!(!site.path("m/model.safetensors").exists());
     fs::read(site.path("m/model.safetensors.index.json")).unwrap();
     eventually("the model cached", || is_all_cached(&site));
+}
+
+#[test]
+fn the_settings_of_a_pipeline_bring_no_weights() {
+    let site = Site::new();
+    put_model(&site.s3, 0);
+    site.s3.put("model_index.json", "{}");
+    site.mount(&[]);
+    for path in ["model_index.json", "m/config.json", "m/model.safetensors.index.json"] {
+        fs::read(site.path(path)).unwrap();
+    }
+    std::thread::sleep(Duration::from_millis(500));
+    assert!(site.s3.take_sent() <= 4 * MIB);
 }
 
 #[test]
