@@ -6,10 +6,11 @@ import sys
 from pathlib import Path
 
 NAMES = {"download": "s5cmd, then load", "streamer": "Run:ai streamer"}
+VARIANTS = {"prefetch-model", "no-passthrough", "small-cache"}
 LEFT, WIDTH, STEP = 140, 440, 30
 
 rows = [r for r in json.loads(Path(sys.argv[1]).read_text()) if (r["workload"], r["state"]) == ("load_file", "cold")]
-rows.sort(key=lambda row: row["seconds"])
+rows = sorted((row for row in rows if row["contestant"] not in VARIANTS), key=lambda row: row["seconds"])
 scale, height = WIDTH / rows[-1]["seconds"], 70 + STEP * len(rows)
 floor = rows[0]["seconds"] / rows[0]["over_floor"]
 print(f'<svg xmlns="http://www.w3.org/2000/svg" width="660" height="{height}" font-family="sans-serif" font-size="14">')
