@@ -42,6 +42,12 @@ impl Opened {
     }
 }
 
+impl OpenFile {
+    fn count_as_reader(&self) {
+        self.reading.get_or_init(|| self.reader.blob.readers.join());
+    }
+}
+
 impl Fs {
     pub(super) async fn open(self: &Arc<Self>, caller: &Caller, id: u64, flags: i32) -> Result<Opened> {
         if let Ok(handle) = self.table.lock().handle(caller.request) {
@@ -102,7 +108,7 @@ impl Fs {
         if access == Access::Cached {
             let has_direct_reader = is_direct || table.handles_of(node.id).any(|handle| handle.is_direct);
             self.set_pushing(blob, node.id, !has_direct_reader);
-            file.reading.get_or_init(|| blob.readers.join());
+            file.count_as_reader();
             if !blob.is_complete() && self.config.rights.create {
                 table.change(node.id, |node| node.may_be_pushed = true);
             }
@@ -248,7 +254,6 @@ impl Fs {
             (Access::Passthrough { backing, .. }, _) if was_last => self.passthrough.unregister(backing),
             (Access::Cached, Some(file)) if was_last => {
                 file.reader.blob.set_sink(None);
-
                 if self.passthrough.is_on() && file.reader.blob.is_complete() && file.reader.blob.size() >= BLOCK_SIZE {
                     self.drop_pages(handle.node);
                 }
@@ -301,7 +306,7 @@ impl Fs {
         let _runtime = self.runtime.enter();
         let file = self.attach(version, handle.opener);
         if handle.access == Access::Cached {
-            file.reading.get_or_init(|| file.reader.blob.readers.join());
+            file.count_as_reader();
         }
         let studied = file.clone();
         self.runtime.spawn(async move { studied.reader.study().await });

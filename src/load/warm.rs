@@ -1,7 +1,6 @@
 //! Caching a model ahead of its loader.
 
 use std::sync::Arc;
-
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
