@@ -21,3 +21,15 @@ install_python() {
   install_conda python python=3.12 pip pytorch-cpu numpy rclone s5cmd minio-server
   pip install -q --root-user-action=ignore -r .ci/requirements.txt
 }
+
+# Builds the latest release from the history, once, and names the program in WEIGHTFS_RELEASE.
+install_release() {
+  local commit=b2c8e30 source
+  export WEIGHTFS_RELEASE="$TOOLS/weightfs-$commit/weightfs"
+  [ -x "$WEIGHTFS_RELEASE" ] && return
+  source=$(mktemp -d)
+  git archive "$commit" | tar -x -m -C "$source"
+  cargo build --release --locked --manifest-path "$source/Cargo.toml" --target-dir "$source/target"
+  install -D "$source/target/release/weightfs" "$WEIGHTFS_RELEASE"
+  rm -rf "$source"
+}

@@ -91,3 +91,10 @@ impl Draft {
         if let (Expect::Version(version), false) = (&record.base, record.dirty) { Some(version.clone()) } else { None }
     }
 }
+
+#[test]
+fn a_released_journal_gives_its_draft() {
+    let records: Vec<Record> = crate::journal::released().1.all("draft").collect();
+    let [record] = &records[..] else { panic!("{} drafts", records.len()) };
+    assert!(record.path == "folder/draft" && record.dirty && record.fate == Fate::Live);
+}

@@ -8,6 +8,7 @@ mod model;
 mod names;
 mod prefetch;
 mod reading;
+mod released;
 mod restarts;
 mod stores;
 mod support;
