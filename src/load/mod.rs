@@ -76,7 +76,7 @@ impl Loads {
 
     pub fn open(self: &Arc<Self>, version: &Arc<Version>, pid: u32) -> Reader {
         let mut reader = Reader { blob: self.fetcher.blob(version), loads: self.clone(), membership: None, pid };
-        tracing::trace!(path = version.path, "open");
+        tracing::trace!(path = version.path, size = version.size, pid, "open");
         if self.mode == Mode::Off {
             return reader;
         }
@@ -96,6 +96,7 @@ impl Loads {
     }
 
     pub fn note_missing(&self, path: &str) {
+        tracing::trace!(path, "missing");
         self.hints.note_missing(path);
     }
 
@@ -284,6 +285,7 @@ impl Reader {
 
 impl Drop for Reader {
     fn drop(&mut self) {
+        tracing::trace!(path = self.blob.version.path, pid = self.pid, "close");
         let Some((model, index)) = &self.membership else { return };
         let mut state = model.state.lock();
         let shard = &mut state.shards[*index];

@@ -80,7 +80,7 @@ fn dense(layers: u64) -> TensorList {
 struct Trace {
     shards: Vec<TensorList>,
     /// Shard, start, length of each read, and the number of reads in a row. No reads is an open.
-    events: Vec<(usize, u64, u64, u64)>,
+    warm: Vec<(usize, u64, u64, u64)>,
 }
 
 #[test]
@@ -98,7 +98,7 @@ fn real_loaders_are_foreseen() {
         let json = std::fs::read(format!("{}/tests/traces/{name}.json", env!("CARGO_MANIFEST_DIR"))).unwrap();
         let trace: Trace = serde_json::from_slice(&json).unwrap();
         let mut replay = Replay::new(Mode::Auto, &trace.shards);
-        for (shard, start, length, count) in trace.events {
+        for (shard, start, length, count) in trace.warm {
             replay.planner.open(shard);
             (0..count).for_each(|n| replay.read(shard, start + n * length..start + (n + 1) * length));
         }
