@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use weightfs_cache::{Cache, Entry};
 
-use crate::store::{StoreConfig, Version};
+use crate::origin::{StoreConfig, Version};
 
 /// Stored with each cached object. Fields may be added, never changed.
 #[derive(Debug, Serialize, Deserialize)]

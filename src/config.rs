@@ -11,7 +11,7 @@ use weightfs_cache::Cache;
 
 use crate::fetch::{FetchConfig, Fetcher};
 use crate::logging::LogConfig;
-use crate::store::{Store, StoreConfig};
+use crate::origin::{Store, StoreConfig};
 use crate::{memory, prefetch};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -16,9 +16,10 @@ pub mod logging;
 pub mod memory;
 pub mod namespace;
 pub mod options;
+pub mod origin;
 pub mod prefetch;
 pub mod status;
-pub mod store;
+
 pub mod sys;
 pub mod text;
 pub mod upload;

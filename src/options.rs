@@ -8,8 +8,8 @@ use clap::Args;
 
 use crate::config::{Audience, CacheConfig, MountConfig, Rights};
 use crate::daemon::mounts;
+use crate::origin::{Source, StoreConfig};
 use crate::prefetch;
-use crate::store::{Source, StoreConfig};
 
 const MIB: u64 = 1 << 20;
 
@@ -177,7 +177,7 @@ impl StoreOptions {
     pub fn resolve(&self, source: Source) -> anyhow::Result<StoreConfig> {
         let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
         let endpoint = self.endpoint_url.clone().or(variable("AWS_ENDPOINT_URL_S3")).or(variable("AWS_ENDPOINT_URL"));
-        let endpoint = endpoint.or_else(|| crate::store::profile_endpoint(self.profile.as_deref()));
+        let endpoint = endpoint.or_else(|| crate::origin::profile_endpoint(self.profile.as_deref()));
         let endpoint_url = endpoint.as_deref().map(StoreConfig::parse_endpoint).transpose();
         Ok(StoreConfig {
             source,

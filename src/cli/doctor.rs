@@ -13,7 +13,7 @@ use crate::daemon::kernel::{self, Unmount};
 use crate::daemon::{Supervisor, control, mounts};
 use crate::logging::LogConfig;
 use crate::options::{CacheOptions, StoreOptions};
-use crate::store::{Access, Source, Store, StoreConfig};
+use crate::origin::{Access, Source, Store, StoreConfig};
 use crate::text::{join_path, printable, rate, size};
 
 const DISK_SAMPLE_MIB: usize = 128;

@@ -13,7 +13,7 @@ use crate::fetch::Fetcher;
 use crate::format::{self, Format, Unparsed};
 use crate::load::{header, warm};
 use crate::options::{CacheOptions, StoreOptions};
-use crate::store::Version;
+use crate::origin::Version;
 use crate::text::{printable, size};
 
 /// Describe a model from its headers, and say what is wrong with it

@@ -16,7 +16,7 @@ use crate::daemon::kernel::{self, Unmount};
 use crate::daemon::{Program, Supervisor, control, metrics, mounts};
 use crate::logging::{self, LogConfig, LogFormat, LogTarget};
 use crate::options::{CacheOptions, MountOptions};
-use crate::store::Source;
+use crate::origin::Source;
 use crate::text::printable;
 
 /// Mount a bucket, or a prefix of one, on a directory

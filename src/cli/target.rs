@@ -8,7 +8,7 @@ use anyhow::Context;
 use crate::config::MountConfig;
 use crate::daemon::{control, mounts};
 use crate::options::{CacheOptions, StoreOptions};
-use crate::store::Source;
+use crate::origin::Source;
 
 pub struct Target {
     /// Its source has no prefix.

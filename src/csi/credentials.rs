@@ -17,7 +17,7 @@ use sha2::{Digest, Sha256};
 
 use super::proto::PublishRequest;
 use super::volume::{self, Identity, KUBELET_PREFIX};
-use crate::store::{self, VolumeCredentials};
+use crate::origin::{self, VolumeCredentials};
 
 const TOKENS: &str = "csi.storage.k8s.io/serviceAccount.tokens";
 const OWN_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
@@ -107,7 +107,7 @@ async fn annotated_role(request: &PublishRequest) -> anyhow::Result<String> {
         http::Request::get(format!("https://{host}:{port}/api/v1/namespaces/{namespace}/serviceaccounts/{account}"));
     let question = question
         .header("authorization", format!("Bearer {}", std::fs::read_to_string(format!("{OWN_ACCOUNT}/token"))?.trim()));
-    let connector = store::connector(Some(&Path::new(OWN_ACCOUNT).join("ca.crt")), false)?;
+    let connector = origin::connector(Some(&Path::new(OWN_ACCOUNT).join("ca.crt")), false)?;
     let answer = connector.call(HttpRequest::try_from(question.body(SdkBody::empty())?)?);
     let answer = tokio::time::timeout(Duration::from_secs(10), answer).await??;
     ensure!(

@@ -11,7 +11,7 @@ use super::proto::PublishRequest;
 use crate::config::{Audience, CacheConfig, MountConfig, Rights};
 use crate::logging::LogConfig;
 use crate::options::{MountOptions, join_flag, refuse_unsupported, split_option};
-use crate::store::Source;
+use crate::origin::Source;
 
 pub const KUBELET_PREFIX: &str = "csi.storage.k8s.io/";
 /// Attributes that stand for a flag.

@@ -15,8 +15,8 @@ use crate::fetch::Fetcher;
 use crate::fuse::{Fs, Session};
 use crate::journal::Journal;
 use crate::load::warm;
+use crate::origin::Access;
 use crate::status::Status;
-use crate::store::Access;
 use crate::{logging, sys};
 
 /// How long a planned handover waits for requests that the kernel cannot resend.

@@ -15,7 +15,7 @@ use weightfs_cache::{BLOCK_SIZE, Cache, Error, Object};
 use super::pool::Pool;
 use super::tally::Tally;
 use super::{Fetcher, blocks_of};
-use crate::store::{ErrorKind, StoreError, Version};
+use crate::origin::{ErrorKind, StoreError, Version};
 
 const DISK_REST: Duration = Duration::from_secs(30);
 

@@ -11,8 +11,8 @@ use weightfs_cache::{BLOCK_SIZE, Claim, Object};
 use super::pool::Room;
 use super::queue::POLL;
 use super::{Blob, Fetcher};
+use crate::origin::{ErrorKind, Result, StoreError};
 use crate::prefetch::Priority;
-use crate::store::{ErrorKind, Result, StoreError};
 
 /// Another process that has claimed blocks and delivers none for this long is stopped, or its store is slower.
 const CLAIM_PATIENCE: Duration = Duration::from_secs(3);

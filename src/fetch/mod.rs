@@ -18,8 +18,8 @@ use parking_lot::{Condvar, Mutex};
 use weightfs_cache::{BLOCK_SIZE, Cache};
 
 use crate::catalog::Label;
+use crate::origin::{ErrorKind, Result, Store, StoreError, Version};
 use crate::prefetch::Priority;
-use crate::store::{ErrorKind, Result, Store, StoreError, Version};
 pub use blob::{Blob, Sink};
 pub use tally::Counted;
 

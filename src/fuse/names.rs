@@ -11,7 +11,7 @@ use super::caller::Caller;
 use super::table::{Content, Node};
 use super::{Fs, Result};
 use crate::namespace::{Entry, MAX_NAME_LENGTH};
-use crate::store::{ErrorKind, Version};
+use crate::origin::{ErrorKind, Version};
 use crate::text::join_path;
 
 const MAX_KEY_LENGTH: usize = 1024;

@@ -12,8 +12,8 @@ use super::table::{Access, Content, Handle, Node, Table};
 use super::{Fs, OpenFile, Result};
 use crate::fetch::Blob;
 use crate::memory;
+use crate::origin::{ErrorKind, Version};
 use crate::prefetch::Priority;
-use crate::store::{ErrorKind, Version};
 
 /// How long an open waits for the first block, which shows a changed or forbidden object while an error is harmless.
 const FIRST_BLOCK_WAIT: Duration = Duration::from_secs(2);

@@ -10,7 +10,7 @@ use fuser::{Errno, ReplyData};
 
 use super::caller::Caller;
 use super::{Fs, OpenFile, Result};
-use crate::store::ErrorKind;
+use crate::origin::ErrorKind;
 
 impl Fs {
     pub(super) fn read(self: &Arc<Self>, request: &fuser::Request, handle: u64, bytes: Range<u64>, reply: ReplyData) {

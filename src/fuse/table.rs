@@ -8,7 +8,7 @@ use fuser::Errno;
 use serde::{Deserialize, Serialize};
 
 use crate::journal::{Inheritance, Journal};
-use crate::store::Version;
+use crate::origin::Version;
 use crate::text::{below, join_path};
 
 pub const ROOT: u64 = 1;

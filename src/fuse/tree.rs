@@ -13,7 +13,7 @@ use super::table::{Access, Content};
 use super::write::save_errno;
 use super::{Fs, Result};
 use crate::load::warm;
-use crate::store::{Expect, Version};
+use crate::origin::{Expect, Version};
 use crate::text::{below, split_path};
 
 /// How long a save is held up so that readers of the version that it replaces can keep theirs.

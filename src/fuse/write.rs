@@ -14,8 +14,8 @@ use super::names::Answer;
 use super::open::Opened;
 use super::table::{Access, Content, Handle, Node, Table};
 use super::{Fs, Result};
+use crate::origin::{ErrorKind, Expect, MAX_OBJECT_SIZE, StoreError, Version};
 use crate::prefetch::Priority;
-use crate::store::{ErrorKind, Expect, MAX_OBJECT_SIZE, StoreError, Version};
 use crate::text::split_path;
 use crate::upload::Draft;
 

@@ -7,8 +7,8 @@ use weightfs_cache::BLOCK_SIZE;
 
 use crate::fetch::{Blob, Fetcher};
 use crate::format::{self, Excerpts, Layout, MAX_HEADER_SIZE, MAX_INDEX_SIZE, Tensor, Unparsed};
+use crate::origin::Result;
 use crate::prefetch::Priority;
-use crate::store::Result;
 use crate::text::{join_path, split_path};
 
 /// Counts MiB of text being parsed, so that many enormous headers take no more memory than one.

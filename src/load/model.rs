@@ -11,9 +11,9 @@ use tokio::sync::OnceCell;
 use super::{Loads, header};
 use crate::fetch::{Blob, Fetcher};
 use crate::format::Format;
+use crate::origin::Version;
 use crate::prefetch::{Fetch, Planner, Priority, Tensors};
 use crate::status::{ModelStatus, ShardStatus};
-use crate::store::Version;
 use crate::text;
 
 const HEADERS_AT_ONCE: usize = 32;

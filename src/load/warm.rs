@@ -8,8 +8,8 @@ use futures::stream::{self, StreamExt, TryStreamExt};
 
 use crate::fetch::{Blob, Fetcher};
 use crate::format;
+use crate::origin::{ErrorKind, Store, Version};
 use crate::prefetch::Priority;
-use crate::store::{ErrorKind, Store, Version};
 use crate::text::{self, below, join_path, split_path};
 
 const MAX_FILES: usize = 20_000;

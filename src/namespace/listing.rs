@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use crate::store::{Page, Version};
+use crate::origin::{Page, Version};
 use crate::text::{below, split_path};
 
 pub const MAX_NAME_LENGTH: usize = 255;

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use weightfs_cache::Cache;
 
 use crate::catalog;
-use crate::store::{ErrorKind, Result, Store, StoreError, Version};
+use crate::origin::{ErrorKind, Result, Store, StoreError, Version};
 use crate::text::{join_path, split_path};
 use listing::{Coverage, Listing};
 pub use listing::{Entry, MAX_NAME_LENGTH};

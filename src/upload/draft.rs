@@ -6,7 +6,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::store::{Expect, Version};
+use crate::origin::{Expect, Version};
 
 pub struct Draft {
     pub id: u64,

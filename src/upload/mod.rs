@@ -16,8 +16,8 @@ use crate::catalog::Label;
 use crate::fetch::Fetcher;
 use crate::journal::{Inheritance, Journal};
 use crate::namespace::Namespace;
+use crate::origin::{ErrorKind, Expect, Result, StoreError, Upload, Version};
 use crate::status::FailedSave;
-use crate::store::{ErrorKind, Expect, Result, StoreError, Version};
 pub use draft::Draft;
 use draft::{Fate, Record};
 use staging::Staging;
@@ -164,12 +164,13 @@ impl Uploads {
         self.change(draft, |record| record.attempted = true);
         let token = format!("{}-{}-{}", self.mount_id, draft.id, draft.record.lock().edition);
         let started = |id: &str| self.change(draft, |record| record.upload = Some((path.to_owned(), id.to_owned())));
-        let outcome = match draft.file.metadata() {
-            Ok(metadata) => {
-                self.fetcher.store.upload(path, (&draft.file, metadata.len()), (expect, &token), &started).await
-            }
-            Err(error) => Err(StoreError::new(ErrorKind::Transient, error.to_string())),
+        let outcome = async {
+            let unreadable = |error: io::Error| StoreError::new(ErrorKind::Transient, error.to_string());
+            let size = draft.file.metadata().map_err(unreadable)?.len();
+            let upload = Upload { path, file: &draft.file, size, expect, token: &token, started: &started };
+            self.fetcher.store.writer()?.upload(upload).await
         };
+        let outcome = outcome.await;
         match &outcome {
             Ok(version) => {
                 self.uploaded_bytes.fetch_add(version.size, Ordering::Relaxed);
@@ -201,8 +202,8 @@ impl Uploads {
     /// A predecessor that was killed in an upload left its parts behind.
     async fn abort_leftover_parts(&self, draft: &Draft) {
         let leftover = draft.record.lock().upload.take();
-        if let Some((path, id)) = leftover {
-            self.fetcher.store.abort_upload(&path, &id).await;
+        if let (Some((path, id)), Ok(writer)) = (leftover, self.fetcher.store.writer()) {
+            writer.abort_upload(&path, &id).await;
         }
     }
 

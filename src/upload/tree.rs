@@ -11,7 +11,7 @@ use sha2::{Digest, Sha256};
 use super::draft::Fate;
 use super::{Draft, Uploads};
 use crate::catalog::Label;
-use crate::store::{ErrorKind, Expect, Result, StoreError, Version};
+use crate::origin::{ErrorKind, Expect, Result, StoreError, Version};
 use crate::text::{below, join_path, split_path};
 
 const MAX_RENAMED_OBJECTS: usize = 100_000;
@@ -42,7 +42,7 @@ impl Uploads {
     pub async fn remove_directory(&self, path: &str, may_have_marker: bool) -> Result<()> {
         let (store, marker) = (&self.fetcher.store, join_path(path, ""));
         if may_have_marker && store.has_any(&marker, self.fetcher.config.read_timeout / 10).await? {
-            store.delete(&marker).await?;
+            store.writer()?.delete(&marker).await?;
         }
         self.keep_directory(split_path(path).0);
         self.drop_directory(path);
@@ -102,12 +102,13 @@ impl Uploads {
             store.list_all(&join_path(from, ""), MAX_RENAMED_OBJECTS, self.fetcher.config.read_timeout / 10).await?;
         let too_many = || StoreError::new(ErrorKind::Rejected, "a directory of over 100,000 objects cannot be renamed");
         let copies = stream::iter(objects.ok_or_else(too_many)?).map(|old| async move {
-            let new = store.copy(&old, &new_path(&old.path).unwrap_or_default(), &Expect::Nothing).await?;
+            let new = store.writer()?.copy(&old, &new_path(&old.path).unwrap_or_default(), &Expect::Nothing).await?;
             Ok::<_, StoreError>((old.path.clone(), (old, new)))
         });
         let copies: Result<HashMap<_, _>> = copies.buffer_unordered(OBJECTS_AT_ONCE).try_collect().await;
         let copies = copies.inspect_err(|_| self.namespace.clear())?;
-        let deletions: Vec<_> = copies.keys().map(|path| store.delete(path)).collect();
+        let writer = store.writer()?;
+        let deletions: Vec<_> = copies.keys().map(|path| writer.delete(path)).collect();
         let deleted: Result<()> = stream::iter(deletions).buffer_unordered(OBJECTS_AT_ONCE).try_collect().await;
         self.namespace.clear();
         deleted?;
@@ -130,7 +131,7 @@ impl Uploads {
     }
 
     async fn copy(&self, from: &Version, to: &str, expect: &Expect) -> Result<Version> {
-        let outcome = self.fetcher.store.copy(from, to, expect).await;
+        let outcome = self.fetcher.store.writer()?.copy(from, to, expect).await;
         match &outcome {
             Ok(version) => self.namespace.record(to, Some(Arc::new(version.clone()))).await,
             Err(error) if error.kind == ErrorKind::Changed => {
@@ -142,7 +143,7 @@ impl Uploads {
     }
 
     async fn delete(&self, path: &str) -> Result<()> {
-        self.fetcher.store.delete(path).await?;
+        self.fetcher.store.writer()?.delete(path).await?;
         self.keep_directory(split_path(path).0);
         self.namespace.record(path, None).await;
         Ok(())

@@ -13,7 +13,7 @@ use aws_credential_types::provider::{self, ProvideCredentials, error::Credential
 use aws_sdk_s3::config::{Region, SharedHttpClient};
 use serde::{Deserialize, Serialize};
 
-use super::StoreConfig;
+use crate::origin::StoreConfig;
 
 /// Keys without an expiry can still be replaced in their file.
 const LONGEST_USE: Duration = Duration::from_secs(15 * 60);

@@ -2,8 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use aws_sdk_s3::config::Region;
-
 use super::{ErrorKind, Result, Store, StoreError};
 
 #[derive(Default)]
@@ -60,11 +58,8 @@ impl Store {
         }
     }
 
-    /// Returns whether the client now points at another region.
+    /// Returns whether the next attempt will go somewhere else.
     pub(super) fn note_failure(&self, error: &StoreError) -> bool {
-        if let (Some(credentials), ErrorKind::Credentials | ErrorKind::Denied) = (&self.credentials, error.kind) {
-            credentials.note_refusal();
-        }
         if error.kind == ErrorKind::Transient {
             let (outage, now) = (self.outage(), Instant::now());
             *self.failures.lock() = Some((now - outage, now));
@@ -77,16 +72,6 @@ impl Store {
                 tracing::debug!("a request failed: {error}");
             }
         }
-        let is_region =
-            |name: &&String| name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-') && !name.is_empty();
-        let Some(region) = error.region.as_ref().filter(is_region) else { return false };
-        let mut client = self.client.write();
-        let moved = client.config().region().is_none_or(|current| current.as_ref() != region);
-        if moved {
-            tracing::info!("the bucket is in region {region}");
-            *client =
-                aws_sdk_s3::Client::from_conf(client.config().to_builder().region(Region::new(region.clone())).build());
-        }
-        moved
+        self.origin.adapt(error)
     }
 }

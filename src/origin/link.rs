@@ -26,7 +26,7 @@ struct Estimates {
     pace: Option<f64>,
     last_sample: f64,
     sample_start: Instant,
-    sample_bytes: u64,
+    bytes_before_sample: u64,
     sample_was_busy: bool,
 }
 
@@ -38,10 +38,16 @@ impl Default for Estimates {
             pace: None,
             last_sample: 0.0,
             sample_start: Instant::now(),
-            sample_bytes: 0,
+            bytes_before_sample: 0,
             sample_was_busy: false,
         }
     }
+}
+
+/// The bytes to keep requested. This is several times what the link holds, so the measured rate can grow, and little
+/// enough that a reader's miss does not queue for long.
+pub fn window(bytes_per_second: f64, latency_seconds: f64) -> u64 {
+    (bytes_per_second * (6.0 * latency_seconds).clamp(0.2, 2.0)).max(16.0 * MIB) as u64
 }
 
 impl Link {
@@ -55,11 +61,9 @@ impl Link {
         if estimates.sample_start.elapsed() < 10 * SAMPLE { estimates.last_sample } else { 0.0 }
     }
 
-    /// The bytes to keep requested. This is several times what the link holds, so the measured rate can grow, and
-    /// little enough that a reader's miss does not queue for long.
     pub fn window(&self) -> u64 {
         let estimates = self.estimates.lock();
-        (estimates.rate * (6.0 * estimates.latency.unwrap_or(0.03)).clamp(0.2, 2.0)).max(16.0 * MIB) as u64
+        window(estimates.rate, estimates.latency.unwrap_or(0.03))
     }
 
     /// Says whether more is wanted than the window allows. Only then does a low rate say anything about the link.
@@ -80,24 +84,27 @@ impl Link {
         estimates.latency = Some(old + (seen - old) * if seen < old { 0.5 } else { 0.01 });
     }
 
-    pub(super) fn note_pace(&self, bytes: u64, time: Duration) {
-        let (mut estimates, seen) = (self.estimates.lock(), time.as_secs_f64() * MIB / bytes as f64);
-        let old = estimates.pace.unwrap_or(seen);
-        estimates.pace = Some(old + (seen - old) * 0.05);
-    }
-
-    pub(super) fn note_bytes(&self, bytes: u64) {
-        self.bytes.fetch_add(bytes, Ordering::Relaxed);
+    /// Called once a MiB, not for each piece of a body, so that connections rarely meet at the lock. `pace` is the
+    /// bytes and time of the stride, if it was long enough to tell.
+    pub(super) fn note_stride(&self, pace: Option<(u64, Duration)>) {
         let mut estimates = self.estimates.lock();
-        estimates.sample_bytes += bytes;
-        let elapsed = estimates.sample_start.elapsed();
-        if elapsed >= SAMPLE {
-            let seen = estimates.sample_bytes as f64 / elapsed.as_secs_f64();
-            estimates.last_sample = seen;
-            if seen > estimates.rate || estimates.sample_was_busy {
-                estimates.rate += (seen - estimates.rate) * if seen > estimates.rate { 0.7 } else { 0.25 };
-            }
-            (estimates.sample_start, estimates.sample_bytes, estimates.sample_was_busy) = (Instant::now(), 0, true);
+        if let Some((bytes, time)) = pace {
+            let seen = time.as_secs_f64() * MIB / bytes as f64;
+            let old = estimates.pace.unwrap_or(seen);
+            estimates.pace = Some(old + (seen - old) * 0.05);
         }
+        let elapsed = estimates.sample_start.elapsed();
+        if elapsed < SAMPLE {
+            return;
+        }
+        let total = self.bytes.load(Ordering::Relaxed);
+        let seen = (total - estimates.bytes_before_sample) as f64 / elapsed.as_secs_f64();
+        estimates.last_sample = seen;
+        if seen > estimates.rate || estimates.sample_was_busy {
+            estimates.rate += (seen - estimates.rate) * if seen > estimates.rate { 0.7 } else { 0.25 };
+        }
+        estimates.sample_start = Instant::now();
+        estimates.bytes_before_sample = total;
+        estimates.sample_was_busy = true;
     }
 }

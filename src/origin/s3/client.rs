@@ -20,8 +20,8 @@ use aws_smithy_runtime_api::client::http::{HttpConnectorSettings, SharedHttpConn
 use parking_lot::Mutex;
 use rustls_pki_types::{CertificateDer, pem::PemObject};
 
-use super::StoreConfig;
 use super::credentials::Refreshing;
+use crate::origin::StoreConfig;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 

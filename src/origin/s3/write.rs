@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
 
+use async_trait::async_trait;
 use aws_sdk_s3::primitives::ByteStream;
 use aws_sdk_s3::types::{CompletedMultipartUpload, CompletedPart, ServerSideEncryption, StorageClass};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -15,7 +16,8 @@ use futures::stream::{self, StreamExt, TryStreamExt};
 use md5::{Digest, Md5};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::{ErrorKind, Result, Store, StoreError, Version, bare_etag, request};
+use super::{S3, bare_etag, request};
+use crate::origin::{ErrorKind, Expect, Result, Store, StoreError, Upload, Version, Writer};
 
 const MIB: u64 = 1 << 20;
 const MAX_PARTS: u64 = 10_000;
@@ -29,13 +31,6 @@ const PIECE: u64 = 256 << 10;
 const LIMIT: Duration = Duration::from_secs(12);
 const PATIENCE: Duration = Duration::from_secs(10);
 const KEY_CHARACTERS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'.').remove(b'_').remove(b'~');
-
-/// What must be at a path for a write to it to go ahead.
-#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
-pub enum Expect {
-    Nothing,
-    Version(Version),
-}
 
 /// Adds the settings for new objects to a request.
 macro_rules! creating {
@@ -64,46 +59,49 @@ enum Content<'a> {
     Copy(&'a Version),
 }
 
-impl Store {
-    /// A writer that ignores failures goes on to its next file, so in a known outage each one is tried only briefly.
-    fn first_request_limit(&self) -> Duration {
-        LIMIT.saturating_sub(self.outage()).max(LIMIT / 4)
-    }
+pub(super) struct Writes<'a> {
+    pub s3: &'a S3,
+    pub store: &'a Store,
+}
 
-    /// Uploads the first `size` bytes of `file`. `token` must be the same whenever the same save is repeated.
-    /// `started` is told the id of a multipart upload, so that it can be aborted after a crash.
-    pub async fn upload(
-        &self,
-        path: &str,
-        (file, size): (&Arc<File>, u64),
-        (expect, token): (&Expect, &str),
-        started: &(dyn Fn(&str) + Sync),
-    ) -> Result<Version> {
+#[async_trait]
+impl Writer for Writes<'_> {
+    async fn upload(&self, upload: Upload<'_>) -> Result<Version> {
+        let Upload { path, file, size, expect, token, started } = upload;
         self.write(path, &Content::File(file), size, (expect, token), started).await
     }
 
-    pub async fn copy(&self, from: &Version, to: &str, expect: &Expect) -> Result<Version> {
+    async fn copy(&self, from: &Version, to: &str, expect: &Expect) -> Result<Version> {
         // A copy that is repeated after a crash recognises its own result.
         let token = hex::encode(Md5::digest(format!("{}\0{}", from.path, from.tag())));
         self.write(to, &Content::Copy(from), from.size, (expect, &token), &|_| ()).await
     }
 
-    pub async fn delete(&self, path: &str) -> Result<()> {
-        let delete = || async { Ok(request!(self, delete_object).key(self.key(path)).send().await.map(drop)?) };
-        self.retry(self.first_request_limit(), PATIENCE, delete)
+    async fn delete(&self, path: &str) -> Result<()> {
+        let delete = || async { Ok(request!(self.s3, delete_object).key(self.s3.key(path)).send().await.map(drop)?) };
+        self.store
+            .retry(self.first_request_limit(), PATIENCE, delete)
             .await
             .or_else(|e| if e.kind == ErrorKind::NotFound { Ok(()) } else { Err(e) })
     }
 
-    pub async fn abort_upload(&self, path: &str, id: &str) {
-        let abort =
-            || async { Ok(request!(self, abort_multipart_upload).key(self.key(path)).upload_id(id).send().await?) };
-        match self.retry(LIMIT / 4, PATIENCE / 4, abort).await {
+    async fn abort_upload(&self, path: &str, id: &str) {
+        let abort = || async {
+            Ok(request!(self.s3, abort_multipart_upload).key(self.s3.key(path)).upload_id(id).send().await?)
+        };
+        match self.store.retry(LIMIT / 4, PATIENCE / 4, abort).await {
             Err(error) if error.kind != ErrorKind::NotFound => {
                 tracing::warn!(path, id, "parts were left behind: {error}")
             }
             _ => {}
         }
+    }
+}
+
+impl Writes<'_> {
+    /// A writer that ignores failures goes on to its next file, so in a known outage each one is tried only briefly.
+    fn first_request_limit(&self) -> Duration {
+        LIMIT.saturating_sub(self.store.outage()).max(LIMIT / 4)
     }
 
     async fn write(
@@ -115,7 +113,7 @@ impl Store {
         started: &(dyn Fn(&str) + Sync),
     ) -> Result<Version> {
         let (mut crc, mut conditional) =
-            (!self.quirks.no_crc.load(Relaxed), !self.quirks.no_write_conditions.load(Relaxed));
+            (!self.s3.quirks.no_crc.load(Relaxed), !self.s3.quirks.no_write_conditions.load(Relaxed));
         let etag = loop {
             let (if_match, if_none_match) = match expect {
                 Expect::Nothing if conditional => (None, Some("*".to_owned())),
@@ -150,20 +148,20 @@ impl Store {
                 Err(error) => return Err(error),
             }
         };
-        self.quirks.no_crc.store(!crc, Relaxed);
-        if !self.quirks.no_write_conditions.swap(!conditional, Relaxed) && !conditional {
+        self.s3.quirks.no_crc.store(!crc, Relaxed);
+        if !self.s3.quirks.no_write_conditions.swap(!conditional, Relaxed) && !conditional {
             tracing::warn!("the store refuses conditional writes, so the last of two concurrent writers wins");
         }
         if etag.is_empty() {
-            return self.head(path, LIMIT).await;
+            return self.store.head(path, LIMIT).await;
         }
         let modified = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs() as i64);
         Ok(Version { path: path.to_owned(), size, etag, modified })
     }
 
     async fn etag_if_ours(&self, path: &str, token: &str) -> Result<Option<String>> {
-        let head = || async { Ok(request!(self, head_object).key(self.key(path)).send().await?) };
-        match self.retry(LIMIT, PATIENCE, head).await {
+        let head = || async { Ok(request!(self.s3, head_object).key(self.s3.key(path)).send().await?) };
+        match self.store.retry(LIMIT, PATIENCE, head).await {
             Ok(found) => {
                 let is_ours = found.metadata().and_then(|fields| fields.get(TOKEN_FIELD)).is_some_and(|t| t == token);
                 Ok(is_ours.then(|| bare_etag(found.e_tag())))
@@ -174,14 +172,14 @@ impl Store {
     }
 
     fn part_size(&self, size: u64) -> u64 {
-        let wanted = self.config.part_size.unwrap_or(DEFAULT_PART_SIZE);
+        let wanted = self.s3.config.part_size.unwrap_or(DEFAULT_PART_SIZE);
         wanted.max(size.div_ceil(MAX_PARTS).next_multiple_of(MIB)).clamp(5 * MIB, MAX_PART_SIZE)
     }
 
     async fn put(&self, path: &str, file: &Arc<File>, size: u64, manner: &Manner) -> Result<String> {
         let (crc, md5) = checksum(file, 0..size, manner.crc).await?;
         let put = || async {
-            let request = creating!(self, put_object, path)
+            let request = creating!(self.s3, put_object, path)
                 .metadata(TOKEN_FIELD, &manner.token)
                 .set_if_match(manner.if_match.clone())
                 .set_if_none_match(manner.if_none_match.clone())
@@ -191,12 +189,12 @@ impl Store {
                 .body(body(file, 0..size));
             Ok(request.customize().disable_payload_signing().send().await?)
         };
-        Ok(bare_etag(self.retry(self.first_request_limit(), patience_for(size), put).await?.e_tag()))
+        Ok(bare_etag(self.store.retry(self.first_request_limit(), patience_for(size), put).await?.e_tag()))
     }
 
     async fn copy_whole(&self, from: &Version, to: &str, manner: &Manner) -> Result<String> {
         let copy = || async {
-            let request = creating!(self, copy_object, to)
+            let request = creating!(self.s3, copy_object, to)
                 .copy_source(self.copy_source(from))
                 .set_copy_source_if_match((!from.etag.is_empty()).then(|| format!("\"{}\"", from.etag)))
                 .metadata_directive(aws_sdk_s3::types::MetadataDirective::Replace)
@@ -205,7 +203,7 @@ impl Store {
                 .set_if_none_match(manner.if_none_match.clone());
             Ok(request.send().await?)
         };
-        let output = self.retry(self.first_request_limit(), patience_for(from.size / 16), copy).await?;
+        let output = self.store.retry(self.first_request_limit(), patience_for(from.size / 16), copy).await?;
         Ok(bare_etag(output.copy_object_result().and_then(|result| result.e_tag())))
     }
 
@@ -220,10 +218,10 @@ impl Store {
         // Each part's checksum is checked, but none is declared for the whole: some stores then report one in a
         // form that other clients take for corruption.
         let create = || async {
-            let request = creating!(self, create_multipart_upload, path).metadata(TOKEN_FIELD, &manner.token);
+            let request = creating!(self.s3, create_multipart_upload, path).metadata(TOKEN_FIELD, &manner.token);
             Ok(request.send().await?)
         };
-        let id = self.retry(self.first_request_limit(), PATIENCE, create).await?.upload_id.unwrap_or_default();
+        let id = self.store.retry(self.first_request_limit(), PATIENCE, create).await?.upload_id.unwrap_or_default();
         started(&id);
         let part_size = self.part_size(size);
         let outcome = async {
@@ -235,12 +233,12 @@ impl Store {
             parts.sort_by_key(CompletedPart::part_number);
             let parts = CompletedMultipartUpload::builder().set_parts(Some(parts)).build();
             let complete = || async {
-                let request = request!(self, complete_multipart_upload).key(self.key(path)).upload_id(&id);
+                let request = request!(self.s3, complete_multipart_upload).key(self.s3.key(path)).upload_id(&id);
                 let request =
                     request.set_if_match(manner.if_match.clone()).set_if_none_match(manner.if_none_match.clone());
                 Ok(request.multipart_upload(parts.clone()).send().await?)
             };
-            Ok(bare_etag(self.retry(LIMIT, patience_for(size / 256), complete).await?.e_tag()))
+            Ok(bare_etag(self.store.retry(LIMIT, patience_for(size / 256), complete).await?.e_tag()))
         };
         let outcome = outcome.await;
         if outcome.is_err() {
@@ -262,32 +260,33 @@ impl Store {
             Content::File(file) => {
                 let (crc, md5) = checksum(file, range.clone(), manner.crc).await?;
                 let send = || async {
-                    let request = request!(self, upload_part).key(self.key(path)).upload_id(id).part_number(number);
+                    let request =
+                        request!(self.s3, upload_part).key(self.s3.key(path)).upload_id(id).part_number(number);
                     let request = request.set_checksum_crc32(crc.clone()).set_content_md5(md5.clone());
                     let request = request.content_length(length as i64).body(body(file, range.clone()));
                     Ok(request.customize().disable_payload_signing().send().await?)
                 };
-                let etag = self.retry(LIMIT + patience_for(length), patience_for(length), send).await?.e_tag;
+                let etag = self.store.retry(LIMIT + patience_for(length), patience_for(length), send).await?.e_tag;
                 Ok(part.set_e_tag(etag).build())
             }
             Content::Copy(from) => {
                 let copy = || async {
                     let request =
-                        request!(self, upload_part_copy).key(self.key(path)).upload_id(id).part_number(number);
+                        request!(self.s3, upload_part_copy).key(self.s3.key(path)).upload_id(id).part_number(number);
                     let request = request
                         .copy_source(self.copy_source(from))
                         .set_copy_source_if_match((!from.etag.is_empty()).then(|| format!("\"{}\"", from.etag)))
                         .copy_source_range(format!("bytes={}-{}", range.start, range.end - 1));
                     Ok(request.send().await?)
                 };
-                let output = self.retry(LIMIT + patience_for(length), patience_for(length), copy).await?;
+                let output = self.store.retry(LIMIT + patience_for(length), patience_for(length), copy).await?;
                 Ok(part.set_e_tag(output.copy_part_result.and_then(|result| result.e_tag)).build())
             }
         }
     }
 
     fn copy_source(&self, from: &Version) -> String {
-        format!("{}/{}", self.config.source.bucket, utf8_percent_encode(&self.key(&from.path), KEY_CHARACTERS))
+        format!("{}/{}", self.s3.config.source.bucket, utf8_percent_encode(&self.s3.key(&from.path), KEY_CHARACTERS))
     }
 }
 

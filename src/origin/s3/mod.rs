@@ -1,0 +1,114 @@
+//! S3 and the stores that speak its protocol.
+
+mod client;
+mod credentials;
+mod error;
+mod list;
+mod read;
+mod write;
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use async_trait::async_trait;
+use aws_sdk_s3::Client;
+use aws_sdk_s3::config::Region;
+use aws_sdk_s3::types::RequestPayer;
+use parking_lot::RwLock;
+
+use super::{Body, ErrorKind, Origin, Page, Query, Result, Store, StoreConfig, StoreError, Version, Writer};
+pub use client::{connector, profile_endpoint};
+pub use credentials::VolumeCredentials;
+pub use write::MAX_OBJECT_SIZE;
+
+/// What this store has turned out not to accept.
+#[derive(Default)]
+struct Quirks {
+    no_read_conditions: AtomicBool,
+    no_write_conditions: AtomicBool,
+    no_crc: AtomicBool,
+}
+
+pub(super) struct S3 {
+    config: StoreConfig,
+    client: RwLock<Client>,
+    credentials: Option<Arc<credentials::Refreshing>>,
+    /// The ids of versions that have been read, by path and tag. They reach a version after it is overwritten.
+    version_ids: moka::sync::Cache<(String, String), String>,
+    quirks: Quirks,
+}
+
+impl S3 {
+    pub async fn new(config: StoreConfig) -> anyhow::Result<Self> {
+        let (client, credentials) = client::build(&config).await?;
+        let version_ids = moka::sync::Cache::new(10_000);
+        Ok(Self { config, client: RwLock::new(client), credentials, version_ids, quirks: Quirks::default() })
+    }
+
+    fn client(&self) -> Client {
+        self.client.read().clone()
+    }
+
+    fn key(&self, path: &str) -> String {
+        format!("{}{path}", self.config.source.prefix)
+    }
+
+    fn payer(&self) -> Option<RequestPayer> {
+        self.config.requester_pays.then_some(RequestPayer::Requester)
+    }
+}
+
+#[async_trait]
+impl Origin for S3 {
+    async fn list(&self, query: Query<'_>) -> Result<Page> {
+        self.list_page(query).await
+    }
+
+    async fn stat(&self, path: &str) -> Result<Version> {
+        self.head(path).await
+    }
+
+    async fn get(&self, version: &Version, range: &Range<u64>) -> Result<Body> {
+        self.get_current_or_older(version, range).await
+    }
+
+    fn adapt(&self, error: &StoreError) -> bool {
+        if let (Some(credentials), ErrorKind::Credentials | ErrorKind::Denied) = (&self.credentials, error.kind) {
+            credentials.note_refusal();
+        }
+        let is_region =
+            |name: &&String| name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-') && !name.is_empty();
+        let Some(region) = error.region.as_ref().filter(is_region) else { return false };
+        let mut client = self.client.write();
+        let moved = client.config().region().is_none_or(|current| current.as_ref() != region);
+        if moved {
+            tracing::info!("the bucket is in region {region}");
+            *client =
+                aws_sdk_s3::Client::from_conf(client.config().to_builder().region(Region::new(region.clone())).build());
+        }
+        moved
+    }
+
+    fn writer<'a>(&'a self, store: &'a Store) -> Option<Box<dyn Writer + 'a>> {
+        Some(Box::new(write::Writes { s3: self, store }))
+    }
+}
+
+/// Starts a request with the fields that all of them carry.
+macro_rules! request {
+    ($store:expr, $operation:ident) => {
+        $store
+            .client()
+            .$operation()
+            .bucket(&$store.config.source.bucket)
+            .set_request_payer($store.payer())
+            .set_expected_bucket_owner($store.config.expected_bucket_owner.clone())
+    };
+}
+use request;
+
+/// Stores differ on quotes and on the weak marker, even between a listing and a read.
+fn bare_etag(etag: Option<&str>) -> String {
+    etag.unwrap_or_default().trim_start_matches("W/").trim_matches('"').to_owned()
+}
