@@ -4,7 +4,7 @@ use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
 use nix::fcntl::{AT_FDCWD, AtFlags};
@@ -14,6 +14,7 @@ use sha2::{Digest, Sha256};
 
 use crate::eviction::Victims;
 use crate::ledger::Ledger;
+use crate::limit::Limit;
 use crate::lock::{self, Mode};
 use crate::map::{self, BootId, Header, Map};
 use crate::{BLOCK_SIZE, Error, Object, Result};
@@ -29,7 +30,9 @@ pub struct Cache(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
     pub root: PathBuf,
-    pub limit: u64,
+    pub limit: Limit,
+    pub is_in_memory: bool,
+    pub can_allocate: OnceLock<bool>,
     pub boot: BootId,
     pub ledger: Ledger,
     pub victims: Mutex<Victims>,
@@ -65,20 +68,40 @@ impl Paths {
     pub fn beside(path: &Path) -> Self {
         Self { map: path.with_extension("map"), data: path.with_extension("data"), pin: path.with_extension("pin") }
     }
+
+    pub fn is_mapped(&self) -> bool {
+        File::open(&self.data).is_ok_and(|data| crate::sys::is_open_elsewhere(&data))
+    }
 }
 
 impl Cache {
     /// Opens or creates a cache under `directory`, without reading its objects.
     ///
-    /// With no `limit`, the cache may take half of the space that it and the disk's free space add up to. A full,
-    /// read-only or failing disk is no error here: what it holds can still be read.
+    /// With no `limit`, the one that is stored in the directory holds. With neither, the cache may take half of the
+    /// space that it and the disk's free space add up to. A full, read-only or failing disk is no error here: what it
+    /// holds can still be read.
     pub fn open(directory: &Path, limit: Option<u64>) -> Result<Self> {
-        let text = fs::read_to_string("/proc/sys/kernel/random/boot_id")?.replace('-', "");
-        let boot = text.trim().as_bytes().try_into().map_err(|_| io::Error::other("the boot id is malformed"))?;
-        Self::open_in_boot(directory, limit, boot)
+        Self::open_in_boot(directory, limit, boot_id()?)
+    }
+
+    /// Opens a cache on a tmpfs that nothing but this crate writes to. It has no limit, seals its objects without
+    /// reading them again, and allows [`Object::release`].
+    pub fn open_in_memory(directory: &Path) -> Result<Self> {
+        let shared = Self::prepare(directory, Some(u64::MAX), boot_id()?)?;
+        Ok(Self(Arc::new(Shared { is_in_memory: true, ..shared })))
+    }
+
+    /// Stores this handle's limit in the directory. From then on this handle, and all that were opened with no limit,
+    /// follow the stored one.
+    pub fn share_limit(&self) -> Result<()> {
+        Ok(self.0.ledger.update(|_| self.0.limit.share())??)
     }
 
     pub(crate) fn open_in_boot(directory: &Path, limit: Option<u64>, boot: BootId) -> Result<Self> {
+        Ok(Self(Arc::new(Self::prepare(directory, limit, boot)?)))
+    }
+
+    fn prepare(directory: &Path, limit: Option<u64>, boot: BootId) -> Result<Shared> {
         let root = directory.join(FORMAT_DIRECTORY);
         let ledger = Ledger::new(root.join("ledger"));
         let used = match make_private_directory(&root).and_then(|()| ledger.update(|balance| balance.used)) {
@@ -91,8 +114,9 @@ impl Cache {
         };
         let free =
             nix::sys::statvfs::statvfs(directory).map_or(0, |disk| disk.blocks_available() * disk.fragment_size());
-        let limit = limit.unwrap_or(used.saturating_add(free) / 2);
-        Ok(Self(Arc::new(Shared { root, limit, boot, ledger, victims: Mutex::default() })))
+        let limit = Limit::new(&root, limit, used.saturating_add(free) / 2);
+        let (can_allocate, victims) = (OnceLock::new(), Mutex::default());
+        Ok(Shared { root, limit, is_in_memory: false, can_allocate, boot, ledger, victims })
     }
 
     /// Opens the object of this name and size, creating it empty if need be. A new object keeps `note` for
@@ -136,6 +160,12 @@ impl Cache {
         self.0.evict(&self.paths(name, size))
     }
 
+    /// Whether any process has the object open or mapped.
+    pub fn is_in_use(&self, name: &str, size: u64) -> bool {
+        let paths = self.paths(name, size);
+        File::open(&paths.map).is_ok_and(|map| lock::is_held_by_another(&map, &map::IN_USE)) || paths.is_mapped()
+    }
+
     /// Counts the directory afresh, then evicts the least recently used objects until `target` bytes or fewer are
     /// taken, or all that is left is pinned or in use.
     pub fn trim(&self, target: u64) -> Usage {
@@ -145,7 +175,7 @@ impl Cache {
 
     /// The shared count of bytes on disk, and this handle's limit.
     pub fn usage(&self) -> Usage {
-        Usage { used: self.0.used(), limit: self.0.limit }
+        Usage { used: self.0.used(), limit: self.0.limit.get() }
     }
 
     fn paths(&self, name: &str, size: u64) -> Paths {
@@ -205,6 +235,11 @@ impl Cache {
         })?;
         Ok(OpenOptions::new().read(true).write(true).open(&paths.data)?)
     }
+}
+
+fn boot_id() -> io::Result<BootId> {
+    let text = fs::read_to_string("/proc/sys/kernel/random/boot_id")?.replace('-', "");
+    text.trim().as_bytes().try_into().map_err(|_| io::Error::other("the boot id is malformed"))
 }
 
 /// As opposed to a wrong path, which the user should hear of.

@@ -5,13 +5,15 @@
 
 use std::fs::{self, File, OpenOptions};
 use std::io;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
+use nix::fcntl::{FallocateFlags, fallocate};
+
 use crate::directory::{Paths, Shared};
 use crate::lock::{self, Mode};
-use crate::{Error, Result, map, sys};
+use crate::{BLOCK_SIZE, Error, Result, map};
 
 /// The objects that the last scan found, most recently used first.
 #[derive(Default)]
@@ -26,12 +28,23 @@ impl Shared {
         self.ledger.update(|balance| balance.used).unwrap_or(0)
     }
 
+    /// Whether `fallocate` takes room here. On ZFS it succeeds and takes none.
+    pub fn can_allocate(&self) -> bool {
+        let try_it = || {
+            let flags = nix::libc::O_TMPFILE;
+            let file = OpenOptions::new().write(true).custom_flags(flags).open(&self.root)?;
+            fallocate(&file, FallocateFlags::FALLOC_FL_KEEP_SIZE, 0, BLOCK_SIZE as i64)?;
+            io::Result::Ok(file.metadata()?.blocks() * 512 >= BLOCK_SIZE)
+        };
+        *self.can_allocate.get_or_init(|| try_it().unwrap_or(false))
+    }
+
     /// Runs `allocate`, which returns what it really took, once `bytes` more fit within the limit and on the disk.
     pub fn spend(&self, bytes: u64, mut allocate: impl FnMut() -> io::Result<u64>) -> Result<()> {
         let mut scanned = false;
         loop {
             match self.spend_if_free(bytes, &mut allocate) {
-                Err(Error::Full) if bytes <= self.limit && self.free_something(&mut scanned) => {}
+                Err(Error::Full) if bytes <= self.limit.get() && self.free_something(&mut scanned) => {}
                 outcome => return outcome,
             }
         }
@@ -39,8 +52,9 @@ impl Shared {
 
     /// Like [`Self::spend`], but evicts nothing.
     pub fn spend_if_free(&self, bytes: u64, allocate: impl FnOnce() -> io::Result<u64>) -> Result<()> {
+        let limit = self.limit.get();
         self.ledger.update(|balance| {
-            if balance.used.saturating_add(bytes) > self.limit {
+            if balance.used.saturating_add(bytes) > limit {
                 return Err(Error::Full);
             }
             balance.charge(allocate()?);
@@ -67,8 +81,7 @@ impl Shared {
     pub fn evict(&self, paths: &Paths) -> bool {
         let Ok(file) = OpenOptions::new().write(true).open(&paths.map) else { return false };
         let unused = lock::try_lock(&file, Mode::Exclusive, &map::IN_USE).unwrap_or(false);
-        let is_mapped = || File::open(&paths.data).is_ok_and(|data| sys::is_open_elsewhere(&data));
-        unused && !paths.pin.exists() && !is_mapped() && self.unlink(paths, &file)
+        unused && !paths.pin.exists() && !paths.is_mapped() && self.unlink(paths, &file)
     }
 
     /// Removes an object whoever has it open. They keep their unlinked files.

@@ -8,15 +8,18 @@
 mod directory;
 mod eviction;
 mod ledger;
+mod limit;
 mod lock;
 mod map;
 mod object;
+mod seal;
 mod sys;
 #[cfg(test)]
 mod tests;
 
 pub use directory::{Cache, Entry, Usage};
 pub use object::{Claim, Object};
+pub use seal::{Pages, Trust};
 
 /// The unit in which objects are fetched and recorded as present.
 pub const BLOCK_SIZE: u64 = 1 << 20;

@@ -18,15 +18,37 @@ pub(crate) enum Mode {
     Exclusive,
 }
 
-fn set(file: &File, kind: libc::c_int, bytes: &Range<u64>) -> nix::Result<()> {
-    let request = libc::flock {
+/// A lock that ends when it is dropped.
+pub(crate) struct Held<'f>(&'f File, Range<u64>);
+
+impl Drop for Held<'_> {
+    fn drop(&mut self) {
+        unlock(self.0, &self.1);
+    }
+}
+
+fn request(kind: libc::c_int, bytes: &Range<u64>) -> libc::flock {
+    libc::flock {
         l_type: kind as libc::c_short,
         l_whence: libc::SEEK_SET as libc::c_short,
         l_start: bytes.start as libc::off_t,
         l_len: (bytes.end - bytes.start) as libc::off_t,
         l_pid: 0,
-    };
-    fcntl(file, FcntlArg::F_OFD_SETLK(&request)).map(drop)
+    }
+}
+
+fn set(file: &File, kind: libc::c_int, bytes: &Range<u64>) -> nix::Result<()> {
+    fcntl(file, FcntlArg::F_OFD_SETLK(&request(kind, bytes))).map(drop)
+}
+
+pub(crate) fn is_held_by_another(file: &File, bytes: &Range<u64>) -> bool {
+    let mut conflict = request(libc::F_WRLCK, bytes);
+    fcntl(file, FcntlArg::F_OFD_GETLK(&mut conflict)).is_ok() && conflict.l_type != libc::F_UNLCK as libc::c_short
+}
+
+pub(crate) fn hold(file: &File, mode: Mode, bytes: Range<u64>) -> io::Result<Held<'_>> {
+    lock(file, mode, &bytes)?;
+    Ok(Held(file, bytes))
 }
 
 /// Returns false if another open file holds a conflicting lock.

@@ -22,6 +22,9 @@ pub(crate) const IN_USE: Range<u64> = 0..1;
 /// Held exclusively while the object's files are checked or created.
 pub(crate) const OPENING: Range<u64> = 1..2;
 
+/// Held exclusively, in a cache in memory, to seal the object or to release blocks. It lies past every claim.
+pub(crate) const SEALING: Range<u64> = 1 << 62..(1 << 62) + 1;
+
 const MAGIC: &[u8; 8] = b"WFSMAP01";
 const SEAL_AT: u64 = 32;
 const LABEL_AT: u64 = 128;
@@ -49,6 +52,8 @@ pub(crate) struct Seal([u8; 56]);
 impl Seal {
     pub const NONE: Self = Self([0; 56]);
     pub const BROKEN: Self = Self([0xff; 56]);
+    /// Only in memory: never handed out, and some blocks have been released.
+    pub const THINNED: Self = Self([0xfe; 56]);
 
     pub fn new(data: &Metadata, boot: &BootId) -> Self {
         let mut bytes = [0; 56];

@@ -1,29 +1,25 @@
-//! One open object: reading, filling and vouching for its blocks.
+//! One open object: reading and filling its blocks.
 
 use std::fs::{File, Metadata};
 use std::io::{self, IoSlice};
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::{FileExt, MetadataExt};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use nix::fcntl::{FallocateFlags, fallocate};
-use nix::unistd::{Whence, lseek};
 use parking_lot::Mutex;
 
 use crate::directory::{Paths, Shared};
 use crate::lock::{self, Mode};
-use crate::map::{self, ANY_BOOT, CHUNK_SIZE, CHUNKS_PER_BLOCK, Map, Seal};
+use crate::map::{self, CHUNK_SIZE, CHUNKS_PER_BLOCK, Map, Seal};
 use crate::{BLOCK_SIZE, Error, Result};
 
-const ABSENT: u8 = 0;
-/// The map says so, but this handle has not seen the bytes.
-const RECORDED: u8 = 1;
-/// Written or checked through this handle.
-const SEEN: u8 = 2;
 /// The kernel's limit on the pieces of one vectored write.
 const MAX_PIECES: usize = 1024;
+/// What a write past the page cache is aligned to. It suits every common disk.
+const SECTOR: usize = 4096;
 /// Bytes allocated ahead in one step, during which no other reservation proceeds.
 const ALLOCATION_STEP: u64 = 128 << 20;
 
@@ -31,13 +27,15 @@ const ALLOCATION_STEP: u64 = 128 << 20;
 ///
 /// Blocks are numbered from 0 and are [`BLOCK_SIZE`] long, except the last. Methods that do I/O block.
 pub struct Object {
-    cache: Arc<Shared>,
+    pub(crate) cache: Arc<Shared>,
     paths: Paths,
-    map: Map,
-    data: File,
-    blocks: Box<[AtomicU8]>,
+    pub(crate) map: Map,
+    pub(crate) data: File,
+    /// The data file again, for writes past the page cache. `None` where the filesystem has no such writes.
+    direct: OnceLock<Option<File>>,
+    blocks: Box<[AtomicBool]>,
     present: AtomicU64,
-    sealing: Mutex<()>,
+    pub(crate) sealing: Mutex<()>,
 }
 
 /// The right to fetch some blocks. Other handles are refused it until this is dropped or its process dies.
@@ -54,15 +52,16 @@ impl Drop for Claim {
 
 impl Object {
     pub(crate) fn new(cache: Arc<Shared>, paths: Paths, map: Map, data: File) -> Result<Self> {
-        let blocks = (0..map.header.size.div_ceil(BLOCK_SIZE)).map(|_| AtomicU8::new(ABSENT)).collect();
-        let object = Self { cache, paths, map, data, blocks, present: AtomicU64::new(0), sealing: Mutex::new(()) };
+        let blocks = (0..map.header.size.div_ceil(BLOCK_SIZE)).map(|_| AtomicBool::new(false)).collect();
+        let (direct, present, sealing) = (OnceLock::new(), AtomicU64::new(0), Mutex::new(()));
+        let object = Self { cache, paths, map, data, direct, blocks, present, sealing };
         object.refresh(0..object.block_count())?;
         Ok(object)
     }
 
     /// Whether `block` is present, as far as this handle knows. Does no I/O.
     pub fn has(&self, block: u64) -> bool {
-        self.blocks.get(block as usize).is_some_and(|state| state.load(Ordering::Acquire) != ABSENT)
+        self.blocks.get(block as usize).is_some_and(|state| state.load(Ordering::Acquire))
     }
 
     /// How many bytes are present, as far as this handle knows. Does no I/O.
@@ -73,10 +72,17 @@ impl Object {
     /// Learns which of `blocks` other handles have added.
     pub fn refresh(&self, blocks: Range<u64>) -> Result<()> {
         let presence = self.map.presence(&blocks).map_err(|error| self.read_failure(error))?;
-        for (block, _) in blocks.zip(presence).filter(|&(block, present)| present && !self.has(block)) {
-            self.mark(block, RECORDED);
+        for (block, is_present) in blocks.zip(presence) {
+            if is_present {
+                self.mark(block, true);
+            }
         }
         Ok(())
+    }
+
+    /// Whether another handle, in this process or any other, has the object open.
+    pub fn is_shared(&self) -> bool {
+        lock::is_held_by_another(&self.map.file, &map::IN_USE)
     }
 
     /// Claims `blocks` for fetching, or returns `None` if another handle is fetching one of them.
@@ -91,13 +97,10 @@ impl Object {
         let bytes = self.byte_range(&blocks);
         self.check_linked()?;
         let needed = self.unallocated()?.min(bytes.end - bytes.start);
-        if needed == 0 {
+        if needed == 0 || self.cache.is_in_memory {
             return Ok(());
         }
-        self.cache.spend(needed, || match self.allocate(&bytes) {
-            Err(error) if error.raw_os_error() == Some(nix::libc::EOPNOTSUPP) => Ok(needed),
-            outcome => outcome,
-        })
+        self.cache.spend(needed, || if self.cache.can_allocate() { self.allocate(&bytes) } else { Ok(needed) })
     }
 
     /// Makes room for the whole object if that needs no eviction, after which [`Self::reserve`] never waits.
@@ -105,7 +108,7 @@ impl Object {
         self.check_linked()?;
         for start in (0..self.map.header.size).step_by(ALLOCATION_STEP as usize) {
             let (bytes, lacking) = (start..self.map.header.size.min(start + ALLOCATION_STEP), self.unallocated()?);
-            if lacking == 0 {
+            if lacking == 0 || !self.cache.can_allocate() {
                 break;
             }
             self.cache.spend_if_free(lacking, || self.allocate(&bytes))?;
@@ -117,14 +120,8 @@ impl Object {
     ///
     /// Writes of 2 MiB at even blocks get huge pages in the page cache, which makes later mappings faster.
     pub fn write(&self, first_block: u64, pieces: &[&[u8]]) -> Result<()> {
-        let length: u64 = pieces.iter().map(|piece| piece.len() as u64).sum();
-        let blocks = first_block..first_block + length.div_ceil(BLOCK_SIZE);
+        let blocks = self.begin_write(first_block, pieces.iter().map(|piece| piece.len() as u64).sum())?;
         let mut offset = first_block * BLOCK_SIZE;
-        if self.byte_range(&blocks) != (offset..offset + length) {
-            return Err(io::Error::new(io::ErrorKind::InvalidInput, "a write must cover whole blocks").into());
-        }
-        // Writing to a truncated file would grow it again, with holes where data was.
-        self.check_linked()?;
         let mut slices: Vec<IoSlice<'_>> = pieces.iter().filter(|p| !p.is_empty()).map(|p| IoSlice::new(p)).collect();
         let mut rest = &mut slices[..];
         while !rest.is_empty() {
@@ -135,6 +132,25 @@ impl Object {
         }
         // The write has just drawn the bytes into the processor's cache.
         self.record(blocks, &map::checksums_of(pieces))
+    }
+
+    /// Like [`Self::write`], but at the disk's pace and past the page cache, if `bytes` start at a page boundary.
+    pub fn write_through(&self, first_block: u64, bytes: &[u8]) -> Result<()> {
+        let blocks = self.begin_write(first_block, bytes.len() as u64)?;
+        let offset = first_block * BLOCK_SIZE;
+        let open_direct = || {
+            let path = format!("/proc/self/fd/{}", self.data.as_raw_fd());
+            File::options().write(true).custom_flags(nix::libc::O_DIRECT).open(path).ok()
+        };
+        let aligned = bytes.len() - bytes.len() % SECTOR;
+        let written =
+            match self.direct.get_or_init(open_direct).as_ref().map(|f| f.write_all_at(&bytes[..aligned], offset)) {
+                Some(Ok(())) => aligned,
+                Some(Err(error)) if error.kind() != io::ErrorKind::InvalidInput => return Err(error.into()),
+                _ => 0,
+            };
+        self.data.write_all_at(&bytes[written..], offset + written as u64)?;
+        self.record(blocks, &map::checksums_of(&[bytes]))
     }
 
     /// Reads `bytes` into `buffer` and returns them, after checking them against their checksums.
@@ -164,115 +180,59 @@ impl Object {
         Ok(&buffer[(bytes.start - start) as usize..(bytes.end - start) as usize])
     }
 
-    /// The data file, if it holds the whole object and can be read with no further check.
-    ///
-    /// A file whose size, inode and modification time match its seal is returned at once. Otherwise the blocks
-    /// that this handle cannot vouch for are read and checked first.
-    pub fn whole_file(&self) -> Result<BorrowedFd<'_>> {
-        let _sealing = self.sealing.lock();
-        let metadata = self.check_size()?;
-        if !self.is_complete() {
-            return Err(Error::Absent);
+    fn begin_write(&self, first_block: u64, length: u64) -> Result<Range<u64>> {
+        let blocks = first_block..first_block + length.div_ceil(BLOCK_SIZE);
+        let offset = first_block * BLOCK_SIZE;
+        if self.byte_range(&blocks) != (offset..offset + length) {
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, "a write must cover whole blocks").into());
         }
-        let seal = self.map.seal().map_err(|error| self.read_failure(error))?;
-        let current = Seal::new(&metadata, &self.cache.boot);
-        if seal != current && seal != Seal::new(&metadata, &ANY_BOOT) {
-            // A broken seal or a hole means that something else has changed the file, so nothing seen still counts.
-            let first_hole = lseek(&self.data, 0, Whence::SeekHole).map_or(0, |offset| offset as u64);
-            let suspect = seal != Seal::NONE || first_hole < metadata.len();
-            tracing::debug!(path = ?self.paths.data, suspect, "sealing a whole object");
-            if self.check_blocks(if suspect { RECORDED..SEEN + 1 } else { RECORDED..SEEN })? > 0 {
-                return Err(Error::Absent);
-            }
-            // On a read-only disk the check is simply repeated next time.
-            let _ = self.map.set_seal(current);
-        }
-        Ok(self.data.as_fd())
-    }
-
-    /// Checks every present block, forgets the bad ones, and returns how many those were.
-    pub fn verify(&self) -> Result<u64> {
-        self.check_blocks(RECORDED..SEEN + 1)
-    }
-
-    /// Flushes a whole object to the disk, so that it needs no checking after a reboot.
-    pub fn make_durable(&self) -> Result<()> {
-        self.whole_file()?;
-        let before = self.check_size()?;
-        if self.map.seal()? != Seal::new(&before, &ANY_BOOT) {
-            self.data.sync_data()?;
-            self.map.file.sync_data()?;
-            let _sealing = self.sealing.lock();
-            if self.map.seal()? == Seal::new(&before, &self.cache.boot) {
-                self.map.set_seal(Seal::new(&before, &ANY_BOOT))?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Records the data file's present content as the object's.
-    pub(crate) fn record_existing_data(&self) -> Result<()> {
-        let mut buffer = vec![0; BLOCK_SIZE as usize];
-        for block in 0..self.block_count() {
-            let bytes = self.byte_range(&(block..block + 1));
-            let buffer = &mut buffer[..(bytes.end - bytes.start) as usize];
-            self.data.read_exact_at(buffer, bytes.start)?;
-            self.record(block..block + 1, &map::checksums_of(&[buffer]))?;
-        }
-        Ok(())
+        // Writing to a truncated file would grow it again, with holes where data was.
+        self.check_linked()?;
+        Ok(blocks)
     }
 
     /// Puts a reservation into the file's block count, where every scan sees it, and returns what that added.
     fn allocate(&self, bytes: &Range<u64>) -> io::Result<u64> {
         let (before, length) = (self.data.metadata()?.blocks(), bytes.end - bytes.start);
         fallocate(&self.data, FallocateFlags::FALLOC_FL_KEEP_SIZE, bytes.start as i64, length as i64)?;
-        Ok(self.data.metadata()?.blocks().saturating_sub(before) * 512)
+        let added = self.data.metadata()?.blocks().saturating_sub(before) * 512;
+        Ok(added)
     }
 
     fn unallocated(&self) -> io::Result<u64> {
         Ok(self.map.header.size.saturating_sub(self.data.metadata()?.blocks() * 512))
     }
 
-    fn record(&self, blocks: Range<u64>, checksums: &[u32]) -> Result<()> {
+    pub(crate) fn record(&self, blocks: Range<u64>, checksums: &[u32]) -> Result<()> {
         self.map.set_checksums(blocks.start * CHUNKS_PER_BLOCK, checksums)?;
         self.map.set_presence(&blocks, true)?;
-        blocks.for_each(|block| self.mark(block, SEEN));
+        blocks.for_each(|block| self.mark(block, true));
         Ok(())
     }
 
-    fn check_blocks(&self, states: Range<u8>) -> Result<u64> {
-        let (mut buffer, mut bad) = (Vec::new(), 0);
-        for (block, state) in (0..).zip(&self.blocks) {
-            if states.contains(&state.load(Ordering::Acquire)) {
-                match self.read(self.byte_range(&(block..block + 1)), &mut buffer) {
-                    Ok(_) => drop(state.compare_exchange(RECORDED, SEEN, Ordering::AcqRel, Ordering::Acquire)),
-                    Err(Error::Absent) => bad += 1,
-                    Err(error) => return Err(error),
-                }
-            }
-        }
-        Ok(bad)
-    }
-
     fn forget(&self, block: u64) {
+        self.mark(block, false);
+        if self.map.presence(&(block..block + 1)).is_ok_and(|presence| !presence[0]) {
+            // Another handle has released the block, or found the same fault.
+            return;
+        }
         tracing::warn!(path = ?self.paths.data, block, "a cached block failed its checksum and will be fetched again");
         // Other handles still count the block as present. This makes them check before they vouch for it.
         let _ = self.map.set_seal(Seal::BROKEN);
         // Should the map refuse the change, the next reader finds the same mismatch.
         let _ = self.map.set_presence(&(block..block + 1), false);
-        self.mark(block, ABSENT);
     }
 
-    fn mark(&self, block: u64, state: u8) {
+    pub(crate) fn mark(&self, block: u64, is_present: bool) {
         let bytes = self.byte_range(&(block..block + 1));
-        match (self.blocks[block as usize].swap(state, Ordering::AcqRel), state) {
-            (ABSENT, RECORDED | SEEN) => self.present.fetch_add(bytes.end - bytes.start, Ordering::AcqRel),
-            (RECORDED | SEEN, ABSENT) => self.present.fetch_sub(bytes.end - bytes.start, Ordering::AcqRel),
+        match (self.blocks[block as usize].swap(is_present, Ordering::AcqRel), is_present) {
+            (false, true) => self.present.fetch_add(bytes.end - bytes.start, Ordering::AcqRel),
+            (true, false) => self.present.fetch_sub(bytes.end - bytes.start, Ordering::AcqRel),
             _ => 0,
         };
     }
 
-    fn check_size(&self) -> Result<Metadata> {
+    pub(crate) fn check_size(&self) -> Result<Metadata> {
         let metadata = self.data.metadata()?;
         if metadata.len() == self.map.header.size { Ok(metadata) } else { Err(self.damaged()) }
     }
@@ -283,26 +243,26 @@ impl Object {
         if intact { Ok(()) } else { Err(self.damaged()) }
     }
 
-    fn read_failure(&self, error: io::Error) -> Error {
+    pub(crate) fn read_failure(&self, error: io::Error) -> Error {
         if error.kind() == io::ErrorKind::UnexpectedEof { self.damaged() } else { error.into() }
     }
 
     /// Unlinks the files rather than repairing them: the kernel may have the old data file mapped into a reader,
     /// who must never see zeros where the missing part was.
-    fn damaged(&self) -> Error {
+    pub(crate) fn damaged(&self) -> Error {
         self.cache.discard(&self.paths, &self.map.file);
         Error::Damaged
     }
 
-    fn is_complete(&self) -> bool {
+    pub(crate) fn is_complete(&self) -> bool {
         self.cached_bytes() == self.map.header.size
     }
 
-    fn block_count(&self) -> u64 {
+    pub(crate) fn block_count(&self) -> u64 {
         self.blocks.len() as u64
     }
 
-    fn byte_range(&self, blocks: &Range<u64>) -> Range<u64> {
+    pub(crate) fn byte_range(&self, blocks: &Range<u64>) -> Range<u64> {
         blocks.start * BLOCK_SIZE..(blocks.end * BLOCK_SIZE).min(self.map.header.size)
     }
 }

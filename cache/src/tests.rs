@@ -3,7 +3,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::{BLOCK_SIZE, Cache, Error, Object};
+use crate::{BLOCK_SIZE, Cache, Error, Object, Trust};
 
 const MIB: u64 = BLOCK_SIZE;
 
@@ -228,4 +228,77 @@ fn random_use_by_several_users_keeps_the_bytes_and_the_limit() {
     });
     let on_disk = |extension| files(directory.path(), extension).into_iter().map(|path| path.metadata().unwrap());
     assert!(on_disk("data").chain(on_disk("map")).map(|metadata| metadata.blocks() * 512).sum::<u64>() <= limit);
+}
+
+#[test]
+fn damage_between_a_write_and_the_seal_is_found_even_with_the_time_put_back() {
+    let directory = tempfile::tempdir().unwrap();
+    let bytes = content(8, 70 * MIB);
+    let object = fill(&Cache::open(directory.path(), None).unwrap(), "a", &bytes);
+    let data = open_only(directory.path(), "data");
+    let modified = data.metadata().unwrap().modified().unwrap();
+    for block in [0, 69] {
+        data.write_all_at(&[!bytes[(block * MIB) as usize]], block * MIB).unwrap();
+    }
+    data.set_modified(modified).unwrap();
+    assert!(whole(&object, bytes.len()).is_none());
+    assert_eq!(object.cached_bytes(), 68 * MIB);
+}
+
+#[test]
+fn a_shared_limit_binds_those_who_gave_none() {
+    let directory = tempfile::tempdir().unwrap();
+    let open = |limit| Cache::open(directory.path(), limit).unwrap();
+    let (earlier, own) = (open(None), open(Some(7 * MIB)));
+    let first = open(Some(5 * MIB));
+    first.share_limit().unwrap();
+    assert_eq!([&earlier, &open(None), &own].map(|cache| cache.usage().limit), [5 * MIB, 5 * MIB, 7 * MIB]);
+    own.share_limit().unwrap();
+    assert_eq!([&earlier, &first].map(|cache| cache.usage().limit), [7 * MIB; 2]);
+}
+
+#[test]
+fn the_limit_holds_where_nothing_is_allocated_ahead() {
+    let directory = tempfile::tempdir().unwrap();
+    let cache = Cache::open(directory.path(), Some(9 * MIB)).unwrap();
+    cache.0.can_allocate.set(false).unwrap();
+    for name in 0..10 {
+        drop(fill(&cache, &name.to_string(), &content(name, 2 * MIB)));
+    }
+    assert_eq!(names(&cache), ["6", "7", "8", "9"]);
+}
+
+#[test]
+fn a_write_past_the_page_cache_takes_any_size_and_alignment() {
+    let directory = tempfile::tempdir().unwrap();
+    let cache = Cache::open(directory.path(), None).unwrap();
+    for (size, misalignment) in [(1, 0), (2 * MIB, 0), (2 * MIB + 4097, 0), (MIB + 1, 1)] {
+        let buffer = content(size, size + 8192);
+        let bytes = &buffer[buffer.as_ptr().align_offset(4096) + misalignment..][..size as usize];
+        let object = cache.object("a", size, "").unwrap();
+        object.write_through(0, bytes).unwrap();
+        assert_eq!(object.trust().unwrap(), Trust::Unchecked);
+        assert!(whole(&object, bytes.len()).unwrap() == bytes);
+        assert_eq!(object.trust().unwrap(), Trust::UntilReboot);
+        object.make_durable().unwrap();
+        assert_eq!(object.trust().unwrap(), Trust::Durable);
+    }
+}
+
+#[test]
+fn blocks_in_memory_are_released_only_before_the_file_is_handed_out() {
+    let directory = tempfile::tempdir().unwrap();
+    let (cache, bytes) = (Cache::open_in_memory(directory.path()).unwrap(), content(9, 3 * MIB));
+    let first = fill(&cache, "a", &bytes);
+    assert!(!first.is_shared());
+    let second = cache.existing("a", 3 * MIB).unwrap();
+    assert!(first.is_shared() && first.release(1..2).unwrap());
+    assert!(whole(&second, bytes.len()).is_none(), "it has not heard of the hole");
+    assert!(first.release(2..3).unwrap());
+    (1..3).for_each(|block| put(&second, &bytes, block).unwrap());
+    assert!(whole(&second, bytes.len()).unwrap() == bytes);
+    assert!(!first.release(0..1).unwrap());
+
+    let on_disk = fill(&Cache::open(directory.path(), None).unwrap(), "b", &bytes);
+    assert!(!on_disk.release(0..1).unwrap());
 }

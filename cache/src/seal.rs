@@ -1,0 +1,190 @@
+//! Vouching for a whole object, so that the kernel may read its file with no further check.
+
+use std::num::NonZero;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use nix::fcntl::{FallocateFlags, PosixFadviseAdvice, fallocate, posix_fadvise};
+
+use crate::lock::{self, Mode};
+use crate::map::{self, ANY_BOOT, Seal};
+use crate::{BLOCK_SIZE, Error, Object, Result};
+
+/// Blocks that one thread reads in a row, which is enough for the kernel to read ahead.
+const STRETCH: u64 = 64;
+const MOST_THREADS: usize = 16;
+
+/// For how long an object's file can be handed out unchecked.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Trust {
+    Unchecked,
+    UntilReboot,
+    Durable,
+}
+
+/// What becomes of the pages that a check reads.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Pages {
+    Keep,
+    /// The bytes are in memory elsewhere already.
+    Drop,
+}
+
+impl Object {
+    /// Reads only the seal.
+    pub fn trust(&self) -> Result<Trust> {
+        let metadata = self.check_size()?;
+        let seal = self.map.seal().map_err(|error| self.read_failure(error))?;
+        Ok(if !self.is_complete() {
+            Trust::Unchecked
+        } else if seal == Seal::new(&metadata, &ANY_BOOT) {
+            Trust::Durable
+        } else if seal == Seal::new(&metadata, &self.cache.boot) {
+            Trust::UntilReboot
+        } else {
+            Trust::Unchecked
+        })
+    }
+
+    /// The data file, if it holds the whole object and can be read with no further check.
+    ///
+    /// A file whose size, inode and modification time match its seal is returned at once. Any other is read and
+    /// checked first.
+    pub fn whole_file(&self) -> Result<BorrowedFd<'_>> {
+        self.seal(Pages::Keep)?;
+        Ok(self.data.as_fd())
+    }
+
+    /// Checks every present block, forgets the bad ones, and returns how many those were.
+    pub fn verify(&self) -> Result<u64> {
+        self.check_blocks(Pages::Keep)
+    }
+
+    /// Flushes a whole object to the disk, so that it needs no checking after a reboot.
+    pub fn make_durable(&self) -> Result<()> {
+        self.make_durable_with(Pages::Keep)
+    }
+
+    /// Like [`Self::make_durable`], with a choice about the pages of any check that it needs.
+    pub fn make_durable_with(&self, pages: Pages) -> Result<()> {
+        self.seal(pages)?;
+        let before = self.check_size()?;
+        if self.trust()? == Trust::Durable {
+            return Ok(());
+        }
+        if let Err(error) = self.data.sync_data().and_then(|()| self.map.file.sync_data()) {
+            // The kernel now counts the unwritten pages as clean, and the next sync would succeed.
+            let _ = self.map.set_seal(Seal::BROKEN);
+            self.damaged();
+            return Err(error.into());
+        }
+        let _sealing = self.sealing.lock();
+        if self.map.seal()? == Seal::new(&before, &self.cache.boot) {
+            self.map.set_seal(Seal::new(&before, &ANY_BOOT))?;
+        }
+        Ok(())
+    }
+
+    /// Frees blocks of an object in a cache in memory. Returns false if the file has ever been handed out, since a
+    /// mapping of it would show the hole.
+    pub fn release(&self, blocks: Range<u64>) -> Result<bool> {
+        let Some(_sealing) = self.sealing.try_lock().filter(|_| self.cache.is_in_memory) else { return Ok(false) };
+        let _turn = lock::hold(&self.map.file, Mode::Exclusive, map::SEALING)?;
+        if ![Seal::NONE, Seal::THINNED].contains(&self.map.seal()?) {
+            return Ok(false);
+        }
+        self.map.set_seal(Seal::THINNED)?;
+        self.map.set_presence(&blocks, false)?;
+        blocks.clone().for_each(|block| self.mark(block, false));
+        let punch = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+        let (start, length) = (blocks.start * BLOCK_SIZE, (blocks.end - blocks.start) * BLOCK_SIZE);
+        fallocate(&self.data, punch, start as i64, length as i64).map_err(std::io::Error::from)?;
+        Ok(true)
+    }
+
+    /// Records the data file's present content as the object's.
+    pub(crate) fn record_existing_data(&self) -> Result<()> {
+        let before = self.check_size()?;
+        self.for_each_stretch(|blocks, buffer| {
+            for block in blocks {
+                let bytes = self.byte_range(&(block..block + 1));
+                buffer.resize((bytes.end - bytes.start) as usize, 0);
+                self.data.read_exact_at(buffer, bytes.start)?;
+                self.record(block..block + 1, &map::checksums_of(&[buffer]))?;
+            }
+            Ok(())
+        })?;
+        Ok(self.map.set_seal(Seal::new(&before, &self.cache.boot))?)
+    }
+
+    fn seal(&self, pages: Pages) -> Result<()> {
+        if self.trust()? != Trust::Unchecked {
+            return Ok(());
+        }
+        let _sealing = self.sealing.lock();
+        let is_in_memory = self.cache.is_in_memory;
+        let _turn = is_in_memory.then(|| lock::hold(&self.map.file, Mode::Exclusive, map::SEALING)).transpose()?;
+        if !self.is_complete() {
+            return Err(Error::Absent);
+        }
+        if self.trust()? != Trust::Unchecked {
+            return Ok(());
+        }
+        // Taken before the check, so that a change during it breaks the seal.
+        let before = self.check_size()?;
+        // Nothing outside can reach a cache in memory, so its bytes are as they were written unless some were released.
+        let is_untouched = is_in_memory && self.map.seal()? == Seal::NONE;
+        if !is_untouched && self.check_blocks(pages)? > 0 || !self.is_complete() {
+            return Err(Error::Absent);
+        }
+        match self.map.set_seal(Seal::new(&before, &self.cache.boot)) {
+            // Only the seal keeps a file that has been handed out from being thinned.
+            Err(error) if is_in_memory => Err(error.into()),
+            // On a read-only disk the check is simply repeated next time.
+            _ => Ok(()),
+        }
+    }
+
+    fn check_blocks(&self, pages: Pages) -> Result<u64> {
+        let bad = AtomicU64::new(0);
+        self.for_each_stretch(|blocks, buffer| {
+            for block in blocks.clone().filter(|&block| self.has(block)) {
+                match self.read(self.byte_range(&(block..block + 1)), buffer) {
+                    Ok(_) => {}
+                    Err(Error::Absent) => _ = bad.fetch_add(1, Ordering::Relaxed),
+                    Err(error) => return Err(error),
+                }
+            }
+            if pages == Pages::Drop {
+                let (start, length) = (blocks.start * BLOCK_SIZE, STRETCH * BLOCK_SIZE);
+                let _ = posix_fadvise(&self.data, start as i64, length as i64, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
+            }
+            Ok(())
+        })?;
+        Ok(bad.into_inner())
+    }
+
+    /// Shares the object out over the processors. Each has a buffer of its own.
+    fn for_each_stretch(&self, work: impl Fn(Range<u64>, &mut Vec<u8>) -> Result<()> + Sync) -> Result<()> {
+        let next = AtomicU64::new(0);
+        let take_stretches = || {
+            let mut buffer = Vec::new();
+            loop {
+                let start = next.fetch_add(STRETCH, Ordering::Relaxed);
+                if start >= self.block_count() {
+                    return Ok(());
+                }
+                work(start..self.block_count().min(start + STRETCH), &mut buffer)?;
+            }
+        };
+        let cores = std::thread::available_parallelism().map_or(1, NonZero::get).min(MOST_THREADS);
+        let threads = self.block_count().div_ceil(STRETCH).min(cores as u64);
+        std::thread::scope(|scope| {
+            let helpers: Vec<_> = (1..threads).map(|_| scope.spawn(take_stretches)).collect();
+            take_stretches()?;
+            helpers.into_iter().try_for_each(|helper| helper.join().expect("a check does not panic"))
+        })
+    }
+}
