@@ -9,10 +9,11 @@ use anyhow::Context;
 use serde::{Deserialize, Serialize};
 use weightfs_cache::Cache;
 
-use crate::fetch::{FetchConfig, Fetcher};
+use crate::blocks::{Blocks, Settings};
 use crate::logging::LogConfig;
+use crate::memory::MemoryTier;
 use crate::origin::{Store, StoreConfig};
-use crate::{memory, prefetch};
+use crate::{intent, memory};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -22,8 +23,10 @@ pub struct MountConfig {
     pub cache: CacheConfig,
     pub metadata_ttl: Duration,
     pub read_timeout: Duration,
-    pub prefetch: prefetch::Mode,
+    pub prefetch: intent::Mode,
     pub memory_target: Option<u64>,
+    /// The bound on the memory tier. With none, it follows the room that there is.
+    pub most_borrowed: Option<u64>,
     /// Bytes a second.
     pub rate_limit: Option<f64>,
     pub offline: bool,
@@ -85,8 +88,9 @@ impl Default for MountConfig {
             cache: CacheConfig::default(),
             metadata_ttl: Duration::from_secs(60),
             read_timeout: Duration::from_secs(120),
-            prefetch: prefetch::Mode::Auto,
+            prefetch: intent::Mode::Auto,
             memory_target: None,
+            most_borrowed: None,
             rate_limit: None,
             offline: false,
             no_passthrough: false,
@@ -111,14 +115,31 @@ impl CacheConfig {
             || format!("cannot use {:?} as the cache; choose a directory of your own with --cache", self.directory);
         Cache::open(&self.directory, self.limit).with_context(advice)
     }
+
+    /// Makes a limit that was given the one that everybody in the directory follows.
+    pub fn share_limit(&self, cache: &Cache) {
+        if let Some(Err(error)) = self.limit.map(|_| cache.share_limit()) {
+            tracing::warn!("the cache's limit cannot be stored with it, so others may evict to their own: {error}");
+        }
+    }
 }
 
 impl MountConfig {
     /// Opens the cache and prepares the store's client. Nothing is sent to the store.
-    pub async fn start_fetcher(&self) -> anyhow::Result<Arc<Fetcher>> {
-        let memory_target = self.memory_target.unwrap_or_else(memory::default_target);
-        let Self { read_timeout, offline, rate_limit, .. } = *self;
-        let config = FetchConfig { memory_target, read_timeout, offline, rate_limit };
-        Ok(Fetcher::start(Store::new(self.store.clone()).await?, self.cache.open()?, config)?)
+    pub async fn start_blocks(&self) -> anyhow::Result<Arc<Blocks>> {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let cache = self.cache.open()?;
+        let settings = Settings {
+            memory_target: self.memory_target.unwrap_or_else(|| memory::default_target(cores)),
+            cores,
+            read_timeout: self.read_timeout,
+            offline: self.offline,
+            rate_limit: self.rate_limit,
+            // Even a process that may borrow nothing reads what others have put there.
+            memory: MemoryTier::join(&self.cache.directory),
+            most_borrowed: self.most_borrowed,
+            is_cache_in_memory: MemoryTier::is_needless_for(&self.cache.directory),
+        };
+        Ok(Blocks::start(Store::new(self.store.clone()).await?, cache, settings)?)
     }
 }

@@ -1,23 +1,22 @@
 //! The parts of the weightfs program. This library exists for its tests and fuzz targets, and promises no stability.
 #![doc(hidden)]
 
+pub mod blocks;
 pub mod catalog;
 pub mod cli;
 pub mod config;
 pub mod csi;
 pub mod daemon;
 pub mod demo;
-pub mod fetch;
 pub mod format;
 pub mod fuse;
+pub mod intent;
 pub mod journal;
-pub mod load;
 pub mod logging;
 pub mod memory;
 pub mod namespace;
 pub mod options;
 pub mod origin;
-pub mod prefetch;
 pub mod status;
 
 pub mod sys;

@@ -8,8 +8,8 @@ use clap::Args;
 
 use crate::config::{Audience, CacheConfig, MountConfig, Rights};
 use crate::daemon::mounts;
+use crate::intent;
 use crate::origin::{Source, StoreConfig};
-use crate::prefetch;
 
 const MIB: u64 = 1 << 20;
 
@@ -88,7 +88,8 @@ pub struct CacheOptions {
     /// Where to keep cached blocks [default: ~/.cache/weightfs]
     #[arg(long, env = "WEIGHTFS_CACHE", value_name = "DIR")]
     pub cache: Option<PathBuf>,
-    /// The cache's limit, such as 200GiB; a bare number is MiB [default: half of the room on its disk]
+    /// The cache's limit, such as 200GiB; a bare number is MiB [default: the last one given, or else half of the
+    /// room on its disk]
     #[arg(long, value_name = "SIZE", value_parser = parse_mebibytes)]
     pub max_cache_size: Option<u64>,
 }
@@ -103,16 +104,20 @@ pub struct MountOptions {
 
     /// What to fetch ahead of the loader
     #[arg(long, value_enum, default_value_t, help_heading = "Reading")]
-    pub prefetch: prefetch::Mode,
+    pub prefetch: intent::Mode,
     /// How long listings are believed: seconds, `indefinite` or `minimal`
     #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = parse_ttl, help_heading = "Reading")]
     pub metadata_ttl: Duration,
     /// How long a read waits for the store before it fails
     #[arg(long, value_name = "SECONDS", default_value = "120", value_parser = parse_timeout, help_heading = "Reading")]
     pub read_timeout: Duration,
-    /// Bound the serving process's own memory; a bare number is MiB [default: 256, or a third of its cgroup]
+    /// Bound the serving process's own memory; a bare number is MiB [default: 64 a processor, from 256 to 4096]
     #[arg(long, value_name = "SIZE", value_parser = parse_memory, help_heading = "Reading")]
     pub memory_target: Option<u64>,
+    /// Bound the memory in which fetched bytes wait for the cache disk; a bare number is MiB, and 0 turns it off
+    /// [default: what nothing else needs]
+    #[arg(long, value_name = "SIZE", value_parser = parse_mebibytes, help_heading = "Reading")]
+    pub max_borrowed_memory: Option<u64>,
     /// Prefetch no faster than this
     #[arg(long, value_name = "GBIT/S", value_parser = parse_gigabits, help_heading = "Reading")]
     pub maximum_throughput_gbps: Option<f64>,
@@ -238,6 +243,7 @@ impl MountOptions {
             read_timeout: self.read_timeout,
             prefetch: self.prefetch,
             memory_target: self.memory_target,
+            most_borrowed: self.max_borrowed_memory,
             rate_limit: self.maximum_throughput_gbps.map(|gigabits| gigabits * 125e6),
             offline: self.offline,
             no_passthrough: self.no_passthrough,

@@ -18,9 +18,12 @@ pub struct Status {
     pub passthrough: bool,
     pub passthrough_off_reason: Option<String>,
     pub cache: CacheStatus,
+    pub memory: MemoryStatus,
     #[serde(flatten)]
     pub counters: Counters,
     pub link_bytes_per_second: u64,
+    /// Nothing is being fetched, and nothing is waiting to be.
+    pub is_idle: bool,
     pub open_files: u64,
     /// Files that are registered with the kernel for passthrough.
     pub backing_files: u64,
@@ -36,6 +39,22 @@ pub struct CacheStatus {
     pub directory: PathBuf,
     pub used_bytes: u64,
     pub limit_bytes: u64,
+}
+
+/// The memory in which fetched bytes wait for the cache disk.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct MemoryStatus {
+    /// Why there is no memory tier. The page cache is used either way.
+    pub off_reason: Option<String>,
+    /// In the memory tier, from all who share the cache.
+    pub borrowed_bytes: u64,
+    /// What the tier could hold at this moment.
+    pub limit_bytes: u64,
+    /// Fetched, and in no place that outlasts the mount.
+    pub undrained_bytes: u64,
+    /// The disk is still taking bytes, or sealing them. It is false if the disk has no room for what is left.
+    pub is_draining: bool,
 }
 
 /// Totals since the mount was made, over all its serving processes.

@@ -23,7 +23,8 @@ pub fn tune_process() {
     unsafe {
         libc::mallopt(libc::M_MMAP_THRESHOLD, 4 << 20);
         libc::mallopt(libc::M_TRIM_THRESHOLD, 32 << 20);
-        libc::mallopt(libc::M_ARENA_MAX, 2);
+        // Each arena keeps freed memory of its own, and threads that share one wait for each other.
+        libc::mallopt(libc::M_ARENA_MAX, std::thread::available_parallelism().map_or(2, |cores| cores.get() as i32));
     }
 }
 
@@ -64,6 +65,19 @@ pub fn isolate_descriptors(keep: BorrowedFd<'_>) -> io::Result<()> {
         Errno::result(libc::syscall(libc::SYS_close_range, 0, keep.saturating_sub(1), 0))?;
     }
     Ok(())
+}
+
+/// For each page of `length` bytes from `offset`, whether the page cache has it. Nothing is read.
+pub fn resident_pages(file: &std::fs::File, offset: u64, length: usize) -> io::Result<Vec<bool>> {
+    let mapping = memmap2::MmapOptions::new().offset(offset).len(length).map_raw_read_only(file)?;
+    let mut pages = vec![0u8; length.div_ceil(page_size())];
+    // SAFETY: the range is mapped, and `pages` has one byte for each of its pages.
+    Errno::result(unsafe { libc::mincore(mapping.as_mut_ptr().cast(), length, pages.as_mut_ptr()) })?;
+    Ok(pages.into_iter().map(|page| page & 1 != 0).collect())
+}
+
+pub fn page_size() -> usize {
+    rustix::param::page_size()
 }
 
 /// Maps a file as loaders do.

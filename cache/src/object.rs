@@ -168,7 +168,22 @@ impl Object {
         if buffer.len() < length {
             buffer.resize(length, 0);
         }
-        let buffer = &mut buffer[..length];
+        self.read_checked(start, &mut buffer[..length])?;
+        Ok(&buffer[(bytes.start - start) as usize..(bytes.end - start) as usize])
+    }
+
+    /// Like [`Self::read`], for whole blocks that fill `buffer`.
+    pub fn read_blocks(&self, first_block: u64, buffer: &mut [u8]) -> Result<()> {
+        let blocks = first_block..first_block + (buffer.len() as u64).div_ceil(BLOCK_SIZE);
+        let bytes = self.byte_range(&blocks);
+        if !blocks.clone().all(|block| self.has(block)) || bytes.end - bytes.start != buffer.len() as u64 {
+            return Err(Error::Absent);
+        }
+        self.read_checked(bytes.start, buffer)
+    }
+
+    fn read_checked(&self, start: u64, buffer: &mut [u8]) -> Result<()> {
+        let chunks = start / CHUNK_SIZE..(start + buffer.len() as u64).div_ceil(CHUNK_SIZE);
         self.data.read_exact_at(buffer, start).map_err(|error| self.read_failure(error))?;
         let expected = self.map.checksums(&chunks).map_err(|error| self.read_failure(error))?;
         for ((chunk, found), expected) in chunks.zip(buffer.chunks(CHUNK_SIZE as usize)).zip(expected) {
@@ -177,7 +192,7 @@ impl Object {
                 return Err(Error::Absent);
             }
         }
-        Ok(&buffer[(bytes.start - start) as usize..(bytes.end - start) as usize])
+        Ok(())
     }
 
     fn begin_write(&self, first_block: u64, length: u64) -> Result<Range<u64>> {

@@ -10,7 +10,7 @@ use globset::{Glob, GlobSet};
 use super::target::run_async;
 use crate::csi::{self, Policy, Settings};
 use crate::logging::{self, LogConfig, LogFormat};
-use crate::options::{CacheOptions, parse_memory};
+use crate::options::{CacheOptions, parse_mebibytes, parse_memory};
 
 /// Run the Kubernetes CSI driver; the Helm chart does this on every node
 #[derive(clap::Args)]
@@ -42,6 +42,9 @@ pub struct Arguments {
     /// Bound each volume's serving process; a bare number is MiB
     #[arg(long, value_name = "SIZE", value_parser = parse_memory)]
     memory_target: Option<u64>,
+    /// Bound the memory in which all volumes' bytes wait for the cache disk; a bare number is MiB, and 0 turns it off
+    #[arg(long, value_name = "SIZE", value_parser = parse_mebibytes)]
+    max_borrowed_memory: Option<u64>,
     /// Serve /metrics and /healthz here
     #[arg(long, value_name = "ADDRESS")]
     metrics_address: Option<SocketAddr>,
@@ -70,6 +73,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
         buckets: GlobSet::new(arguments.allow_bucket)?,
         lends_node_credentials: arguments.allow_node_credentials,
         memory_target: arguments.memory_target,
+        most_borrowed: arguments.max_borrowed_memory,
     };
     let node_id = arguments.node_id.unwrap_or(nix::unistd::gethostname()?.to_string_lossy().into_owned());
     let Arguments { name, kubelet_directory, metrics_address, .. } = arguments;

@@ -15,8 +15,8 @@ use crate::daemon::{Supervisor, mounts};
 use crate::demo::loader::{self, Expected};
 use crate::demo::{checkpoint, server};
 use crate::format;
+use crate::intent::Mode;
 use crate::origin::{Source, StoreConfig};
-use crate::prefetch::Mode;
 use crate::text::{rate, size};
 
 /// The pass without prefetch stops here, since a real model would take many minutes.

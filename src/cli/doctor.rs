@@ -115,8 +115,8 @@ fn check_kernel(cache: CacheConfig) -> anyhow::Result<Vec<Finding>> {
         ..StoreConfig::default()
     };
     let log = LogConfig { level: Some("off".into()), ..LogConfig::default() };
-    // With no limit given, the mount would evict down to the default one.
-    let cache = CacheConfig { limit: Some(u64::MAX), ..cache };
+    // A limit that is given would be stored with the cache.
+    let cache = CacheConfig { limit: None, ..cache };
     let (supervisor, _) = Supervisor::mount(MountConfig {
         store,
         mount_point: path.clone(),
@@ -131,7 +131,17 @@ fn check_kernel(cache: CacheConfig) -> anyhow::Result<Vec<Finding>> {
     let status = mounts::containing(&path).and_then(|mounted| control::status(&mounted));
     kernel::unmount(&path, Unmount::Lazy)?;
     let _ = running.join();
-    let passthrough = match status?.passthrough_off_reason {
+    let status = status?;
+    let memory = match status.memory.off_reason {
+        None => {
+            let detail = format!("up to {} can wait there for the cache disk", size(status.memory.limit_bytes));
+            finding("memory tier", Verdict::Ok, detail)
+        }
+        Some(reason) => {
+            finding("memory tier", Verdict::Warning, format!("off, so cold loads use the page cache alone: {reason}"))
+        }
+    };
+    let passthrough = match status.passthrough_off_reason {
         None => finding("passthrough", Verdict::Ok, "cached files are read as local ones"),
         Some(reason) => finding(
             "passthrough",
@@ -147,7 +157,7 @@ fn check_kernel(cache: CacheConfig) -> anyhow::Result<Vec<Finding>> {
             "stays at 128 KiB, which slows FUSE reads; mount as root, with /sys writable",
         ),
     };
-    Ok(vec![finding("fuse", Verdict::Ok, "a mount works"), passthrough, readahead])
+    Ok(vec![finding("fuse", Verdict::Ok, "a mount works"), passthrough, readahead, memory])
 }
 
 async fn check_bucket(target: Target) -> anyhow::Result<Vec<Finding>> {

@@ -9,9 +9,9 @@ use serde::Serialize;
 
 use super::output::{self, percent};
 use super::target::{Target, run_async};
-use crate::fetch::Fetcher;
+use crate::blocks::Blocks;
 use crate::format::{self, Format, Unparsed};
-use crate::load::{header, warm};
+use crate::intent::{header, warm};
 use crate::options::{CacheOptions, StoreOptions};
 use crate::origin::Version;
 use crate::text::{printable, size};
@@ -70,7 +70,9 @@ struct Problem {
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    let target = Target::resolve(&arguments.target, &arguments.store, &arguments.cache)?;
+    let mut target = Target::resolve(&arguments.target, &arguments.store, &arguments.cache)?;
+    // A look at headers must not evict anybody's model, so it adds nothing to the cache.
+    target.config.cache.limit = Some(0);
     let report =
         run_async(async move { examine(&target).await.with_context(|| format!("cannot inspect {}", target.url())) })?;
     if arguments.json {
@@ -83,13 +85,13 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
 }
 
 async fn examine(target: &Target) -> anyhow::Result<Report> {
-    let fetcher = target.connect().await?;
-    let files = warm::files_of(&fetcher, &target.path).await?;
+    let blocks = target.connect().await?;
+    let files = warm::files_of(&blocks, &target.path).await?;
     let (mut expected, mut problems) = (BTreeSet::new(), Vec::new());
     for file in &files {
         expected.extend(format::shard_set(&file.path).map(|set| set.paths()).unwrap_or_default());
         if format::is_index(&file.path) {
-            match header::read_index(&fetcher, &fetcher.blob(file)).await? {
+            match header::read_index(&blocks.blob(file)).await? {
                 Ok(shards) => expected.extend(shards),
                 Err(reason) => problems.push(Problem { path: file.path.clone(), problem: reason.to_string() }),
             }
@@ -114,7 +116,7 @@ async fn examine(target: &Target) -> anyhow::Result<Report> {
             || is_nameless
             || file.path == target.path && !format::is_index(&file.path)
     };
-    let reads: Vec<_> = files.iter().filter(is_candidate).map(|file| read_shard(&fetcher, file)).collect();
+    let reads: Vec<_> = files.iter().filter(is_candidate).map(|file| read_shard(&blocks, file)).collect();
     let mut shards = Vec::new();
     for (shard, problem) in stream::iter(reads).buffered(32).collect::<Vec<_>>().await {
         problems.extend(problem.map(|problem| Problem { path: shard.path.clone(), problem }));
@@ -124,15 +126,15 @@ async fn examine(target: &Target) -> anyhow::Result<Report> {
     Ok(Report { target: target.url(), shards, problems })
 }
 
-async fn read_shard(fetcher: &Fetcher, file: &Arc<Version>) -> (Shard, Option<String>) {
-    let (blob, mut tensors) = (fetcher.blob(file), Vec::new());
+async fn read_shard(blocks: &Arc<Blocks>, file: &Arc<Version>) -> (Shard, Option<String>) {
+    let (blob, mut tensors) = (blocks.blob(file), Vec::new());
     let cached_bytes = blob.cached_bytes();
     let mut collect = |format::Tensor { name, dtype, shape, bytes }: format::Tensor<'_>| {
         let (name, dtype, shape) = (name.to_owned(), dtype.to_owned(), shape.to_vec());
         tensors.push(Tensor { name, dtype, shape, offset: bytes.start, bytes: bytes.end - bytes.start });
     };
     let must_parse = file.size == 0 || file.path.ends_with(".safetensors") || file.path.ends_with(".gguf");
-    let (format, problem) = match header::read_layout(fetcher, &blob, &mut collect).await {
+    let (format, problem) = match header::read_layout(&blob, &mut collect).await {
         Ok(Ok(layout)) => (Some(layout.format), None),
         Ok(Err(Unparsed::Unknown)) if !must_parse => (None, None),
         Ok(Err(reason)) => (None, Some(reason.to_string())),

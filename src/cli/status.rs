@@ -88,6 +88,18 @@ fn show(status: &Status, with_shards: bool) {
         "cache",
         format!("{} of {} in {}", size(cache.used_bytes), size(cache.limit_bytes), cache.directory.display()),
     );
+    let tier = match &status.memory.off_reason {
+        None => {
+            format!("{} borrowed of {} possible", size(status.memory.borrowed_bytes), size(status.memory.limit_bytes))
+        }
+        Some(reason) => format!("no tier ({reason})"),
+    };
+    let fate = match (status.memory.undrained_bytes, status.memory.is_draining) {
+        (0, _) => String::new(),
+        (bytes, true) => format!("; {} on their way to the disk", size(bytes)),
+        (bytes, false) => format!("; the disk has no room for {}", size(bytes)),
+    };
+    field("memory", tier + &fate);
     field(
         "fetched",
         format!(

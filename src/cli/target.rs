@@ -27,7 +27,11 @@ impl Target {
             let path = mounts::resolve(Path::new(text));
             let mounted = mounts::containing(&path).context("give an s3:// URL or a path on a mount")?;
             let inside = mounted.root.join(path.strip_prefix(&mounted.path)?);
-            (control::config(&mounted)?, inside.to_string_lossy().trim_matches('/').to_owned())
+            let mut config = control::config(&mounted)?;
+            // Another mount may have changed the cache's limit since.
+            config.cache.limit =
+                Some(control::status(&mounted)?.cache.limit_bytes).filter(|_| config.cache.limit.is_some());
+            (config, inside.to_string_lossy().trim_matches('/').to_owned())
         };
         let path = format!("{}{inside}", std::mem::take(&mut config.store.source.prefix));
         Ok(Self { config, path: path.trim_end_matches('/').to_owned() })
@@ -38,10 +42,12 @@ impl Target {
     }
 
     /// Fails within seconds if the store cannot be used, where a read would go on trying for minutes.
-    pub async fn connect(&self) -> anyhow::Result<std::sync::Arc<crate::fetch::Fetcher>> {
-        let fetcher = MountConfig { offline: false, ..self.config.clone() }.start_fetcher().await?;
-        fetcher.store.check(&self.path).await?;
-        Ok(fetcher)
+    pub async fn connect(&self) -> anyhow::Result<std::sync::Arc<crate::blocks::Blocks>> {
+        // A command's bytes go straight to the disk, since it does not stay to watch the memory.
+        let blocks =
+            MountConfig { offline: false, most_borrowed: Some(0), ..self.config.clone() }.start_blocks().await?;
+        blocks.store.check(&self.path).await?;
+        Ok(blocks)
     }
 }
 

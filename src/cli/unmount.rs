@@ -5,10 +5,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 
+use super::output;
 use crate::daemon::kernel::{self, Unmount};
+use crate::daemon::mounts::Mounted;
 use crate::daemon::{control, mounts};
+use crate::text::size;
 
-/// Unmount a directory
+/// Unmount a directory, once the cache disk has what was fetched
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  weightfs unmount /mnt/llama")]
 pub struct Arguments {
@@ -17,6 +20,12 @@ pub struct Arguments {
     #[arg(short, long)]
     lazy: bool,
 }
+
+/// The kernel reports a close in the background.
+const LATE_CLOSE: Duration = Duration::from_millis(200);
+const POLL: Duration = Duration::from_millis(10);
+/// A drain that is over within this time is not worth a line.
+const QUIET_WAIT: Duration = Duration::from_secs(1);
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let path = mounts::resolve(&arguments.directory);
@@ -27,15 +36,45 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
         (_, true) => Unmount::Lazy,
         _ => Unmount::Plain,
     };
+    if manner == Unmount::Plain {
+        await_drain(&mounted);
+    }
+    let memory =
+        (manner != Unmount::Dead).then(|| control::status(&mounted).ok()).flatten().map(|status| status.memory);
     let supervisor = control::supervisor_pid(&mounted).filter(|_| manner == Unmount::Plain);
     kernel::unmount(&path, manner)?;
+    if let Some(memory) = memory.filter(|memory| memory.undrained_bytes > 0) {
+        let fate = match memory.is_draining {
+            true => "they go on to the cache disk in the background, as far as memory still has them",
+            false => "the cache disk has no room for them, so the next load fetches them again",
+        };
+        output::complain(&format!("{} are only in memory; {fate}", size(memory.undrained_bytes)));
+    }
     // Whatever comes next may want the cache, or the last saves, to itself. A bind mount can keep it running.
     let start = Instant::now();
     while supervisor.is_some()
         && control::supervisor_pid(&mounted) == supervisor
         && start.elapsed() < Duration::from_secs(5)
     {
-        std::thread::sleep(Duration::from_millis(10));
+        std::thread::sleep(POLL);
     }
     Ok(())
+}
+
+/// Returns early for a mount that is in use, so that the unmount can fail at once.
+fn await_drain(mounted: &Mounted) {
+    let (start, mut has_said) = (Instant::now(), false);
+    while let Ok(status) = control::status(mounted) {
+        let is_in_use = status.open_files > 0;
+        if is_in_use && start.elapsed() > LATE_CLOSE || !is_in_use && !status.memory.is_draining {
+            return;
+        }
+        if start.elapsed() > QUIET_WAIT && !std::mem::replace(&mut has_said, true) {
+            let left = size(status.memory.undrained_bytes);
+            output::complain(&format!(
+                "waiting for the cache disk to take {left} and seal its files; --lazy does not wait"
+            ));
+        }
+        std::thread::sleep(POLL);
+    }
 }

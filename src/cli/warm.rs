@@ -12,12 +12,12 @@ use serde::Serialize;
 
 use super::output::{self, percent};
 use super::target::{Target, run_async};
-use crate::fetch::{Blob, Fetcher};
-use crate::load::warm;
+use crate::blocks::{Blob, Blocks};
+use crate::intent::warm;
 use crate::options::{CacheOptions, StoreOptions};
 use crate::text::{printable, rate, size};
 
-/// Cache models, and return when they are complete
+/// Cache models, and return when they are on the disk and would outlast a power cut
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   weightfs warm s3://models/llama --pin
@@ -63,21 +63,22 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
         let (mut chosen, mut results) = (Vec::<(&Target, _, Vec<Arc<Blob>>)>::new(), Vec::new());
         for target in &targets {
             let choose = async {
-                let fetcher = target.connect().await?;
-                let blobs = choose(&fetcher, &target.path, &include, &exclude).await?;
+                let blocks = target.connect().await?;
+                let blobs = choose(&blocks, &target.path, &include, &exclude).await?;
                 let sharing = chosen.iter().filter(|other| other.0.config.cache == target.config.cache);
                 warm::ensure_room(
-                    &fetcher,
+                    &blocks,
                     &sharing.flat_map(|other| &other.2).chain(&blobs).cloned().collect::<Vec<_>>(),
                 )?;
-                anyhow::Ok((target, fetcher, blobs))
+                anyhow::Ok((target, blocks, blobs))
             };
             let choice = choose.await.with_context(|| format!("cannot warm {}", target.url()))?;
             chosen.push(choice);
         }
-        for (target, fetcher, blobs) in &chosen {
+        for (target, blocks, blobs) in &chosen {
+            target.config.cache.share_limit(&blocks.cache);
             results.push(
-                fill(target.url(), fetcher, blobs, pin)
+                fill(target.url(), blocks, blobs, pin)
                     .await
                     .with_context(|| format!("cannot warm {}", target.url()))?,
             );
@@ -94,25 +95,30 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn choose(fetcher: &Fetcher, path: &str, include: &GlobSet, exclude: &GlobSet) -> anyhow::Result<Vec<Arc<Blob>>> {
-    let mut files = warm::files_of(fetcher, path).await?;
+async fn choose(
+    blocks: &Arc<Blocks>,
+    path: &str,
+    include: &GlobSet,
+    exclude: &GlobSet,
+) -> anyhow::Result<Vec<Arc<Blob>>> {
+    let mut files = warm::files_of(blocks, path).await?;
     files.retain(|version| {
         let name = warm::relative(path, version);
         !exclude.is_match(name) && (include.is_empty() || include.is_match(name))
     });
     let files = if include.is_empty() { warm::without_duplicates(path, files) } else { files };
     ensure!(!files.is_empty(), "no file is left by --include and --exclude");
-    Ok(files.iter().map(|version| fetcher.blob(version)).collect())
+    Ok(files.iter().map(|version| blocks.blob(version)).collect())
 }
 
-async fn fill(target: String, fetcher: &Fetcher, blobs: &[Arc<Blob>], pin: bool) -> anyhow::Result<Warmed> {
+async fn fill(target: String, blocks: &Blocks, blobs: &[Arc<Blob>], pin: bool) -> anyhow::Result<Warmed> {
     let (start, bytes) = (Instant::now(), blobs.iter().map(|blob| blob.size()).sum());
-    let fetched = || fetcher.store.link.bytes.load(Ordering::Relaxed);
+    let fetched = || blocks.store.link.bytes.load(Ordering::Relaxed);
     let style = ProgressStyle::with_template(
         "{wide_bar} {binary_bytes}/{binary_total_bytes} {decimal_bytes_per_sec}, {eta} left",
     )?;
     let bar =
-        ProgressBar::new(bytes).with_style(style).with_position(blobs.iter().map(|blob| blob.cached_bytes()).sum());
+        ProgressBar::new(bytes).with_style(style).with_position(blobs.iter().map(|blob| blob.stored_bytes()).sum());
     bar.reset_eta();
     let mut last_line = start;
     let progress = |cached| {
@@ -128,7 +134,7 @@ async fn fill(target: String, fetcher: &Fetcher, blobs: &[Arc<Blob>], pin: bool)
             ));
         }
     };
-    let filled = warm::fill(fetcher, blobs, progress).await;
+    let filled = warm::fill(blobs, progress).await;
     bar.finish_and_clear();
     filled?;
     blobs.iter().filter(|_| pin).try_for_each(|blob| blob.set_pinned(true))?;

@@ -25,8 +25,9 @@ const FLAGS: [(&str, &str); 5] = [
 const OTHER_ATTRIBUTES: [&str; 5] = ["bucketName", "warm", "writable", "authenticationSource", "roleArn"];
 /// Mountpoint's settings for things that the chart decides here. They are passed over in a persistent volume.
 const NODE_WIDE_ATTRIBUTES: [&str; 4] = ["cache", "mountpoint", "stsRegion", "storage.kubernetes.io/"];
-const NODE_WIDE_OPTIONS: [&str; 9] = [
+const NODE_WIDE_OPTIONS: [&str; 10] = [
     "cache",
+    "max-borrowed-memory",
     "max-cache-size",
     "debug",
     "debug-crt",
@@ -45,6 +46,7 @@ pub struct Policy {
     pub buckets: GlobSet,
     pub lends_node_credentials: bool,
     pub memory_target: Option<u64>,
+    pub most_borrowed: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -146,6 +148,7 @@ pub fn config(request: &PublishRequest, policy: &Policy, credentials_file: &Path
         is_volume: true,
         warm: switch("warm")?,
         memory_target,
+        most_borrowed: policy.most_borrowed,
         log,
         ..config
     })
@@ -172,6 +175,7 @@ mod tests {
             buckets: globs("models*"),
             lends_node_credentials: true,
             memory_target: None,
+            most_borrowed: None,
         };
         let base = [("bucketName", "models"), ("csi.storage.k8s.io/ephemeral", if inline { "true" } else { "false" })];
         let mount = MountVolume { mount_flags: flags.iter().map(|flag| flag.to_string()).collect() };

@@ -32,6 +32,9 @@ const COUNTERS: &[Metric] = &[
 const GAUGES: &[Metric] = &[
     ("cache_used_bytes", "Bytes in the cache, from all who share it", |s| s.cache.used_bytes as f64),
     ("cache_limit_bytes", "The cache's limit", |s| s.cache.limit_bytes as f64),
+    ("memory_borrowed_bytes", "Bytes in the memory tier, from all who share it", |s| s.memory.borrowed_bytes as f64),
+    ("memory_limit_bytes", "What the memory tier could hold now", |s| s.memory.limit_bytes as f64),
+    ("undrained_bytes", "Fetched bytes that the cache disk does not have yet", |s| s.memory.undrained_bytes as f64),
     ("passthrough", "1 if passthrough is on", |s| s.passthrough.into()),
     ("open_files", "Open files", |s| s.open_files as f64),
     ("failed_saves", "Files whose bytes did not reach the bucket", |s| s.failed_saves.len() as f64),

@@ -15,6 +15,7 @@ use super::kernel::{self, Unmount};
 use super::{control, mounts};
 use crate::config::MountConfig;
 use crate::journal::Journal;
+use crate::memory::MemoryTier;
 
 const START_LIMIT: Duration = Duration::from_secs(30);
 const STOP_LIMIT: Duration = Duration::from_secs(8);
@@ -122,6 +123,8 @@ pub struct Supervisor {
     worker: Option<Worker>,
     restarts: u64,
     silent_starts: u32,
+    /// Bytes that have yet to drain outlive a serving process because of this.
+    _memory: Option<MemoryTier>,
 }
 
 impl Supervisor {
@@ -149,7 +152,8 @@ impl Supervisor {
     fn new(config: MountConfig, program: Program, connection: Connection) -> Self {
         let listener = control::listen(&connection.device_number);
         let listener = listener.inspect_err(|error| tracing::warn!("status and restart will not work: {error}")).ok();
-        Self { config, program, connection, listener, worker: None, restarts: 0, silent_starts: 0 }
+        let _memory = MemoryTier::join(&config.cache.directory).ok();
+        Self { config, program, connection, listener, worker: None, restarts: 0, silent_starts: 0, _memory }
     }
 
     /// Returns when the mount has ended. After an error, dropping the connection fails every read.

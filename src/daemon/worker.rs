@@ -10,11 +10,11 @@ use nix::sys::signal::{SigSet, Signal};
 
 use super::channel::{Channel, Order, Report};
 use super::control;
+use crate::blocks::Blocks;
 use crate::config::MountConfig;
-use crate::fetch::Fetcher;
 use crate::fuse::{Fs, Session};
+use crate::intent::warm;
 use crate::journal::Journal;
-use crate::load::warm;
 use crate::origin::Access;
 use crate::status::Status;
 use crate::{logging, sys};
@@ -48,12 +48,13 @@ fn serve(channel: &Arc<Channel>) -> anyhow::Result<()> {
     let journal = File::from(descriptors.pop().context("no journal")?);
     logging::start(&config.log)?;
     Journal::check(&journal)?;
-    let threads = std::thread::available_parallelism().map_or(2, |cores| cores.get().clamp(2, 32));
+    let threads = std::thread::available_parallelism().map_or(2, |cores| cores.get().clamp(2, 64));
     // Never dropped: that would cancel the tasks, and their replies would go out as errors.
     let runtime =
         Box::leak(Box::new(tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?));
-    let fetcher = runtime.block_on(config.start_fetcher())?;
-    let warnings = if is_first && !config.offline { runtime.block_on(check(&fetcher, &config))? } else { Vec::new() };
+    let blocks = runtime.block_on(config.start_blocks())?;
+    let warnings = if is_first && !config.offline { runtime.block_on(check(&blocks, &config))? } else { Vec::new() };
+    config.cache.share_limit(&blocks.cache);
     channel.send(&Report::Ready { warnings }, &[])?;
 
     let Some((Order::Serve { device_number, restarts }, mut descriptors)) = channel.receive(None)? else {
@@ -62,10 +63,17 @@ fn serve(channel: &Arc<Channel>) -> anyhow::Result<()> {
     let (_context, reporter) = (runtime.enter(), channel.clone());
     let answered = move || drop(reporter.send(&Report::Answered, &[]));
     let connection = (descriptors.pop().context("no device")?, OwnedFd::from(journal));
-    let session = Session::take_over((*config).clone(), fetcher.clone(), connection, &device_number, answered)?;
+    let session = Session::take_over((*config).clone(), blocks.clone(), connection, &device_number, answered)?;
     channel.send(&Report::Serving, &[])?;
+    let (upkeep, is_offline) = (blocks.clone(), config.offline);
+    std::thread::Builder::new().name("upkeep".into()).spawn(move || {
+        if !is_offline {
+            upkeep.cache.trim(upkeep.cache.usage().limit);
+        }
+        upkeep.adopt_orphans()
+    })?;
     if config.warm {
-        runtime.spawn(warm_root(fetcher));
+        runtime.spawn(warm_root(blocks));
     }
     let (fs, its_fs, channel) = (session.fs.clone(), session.fs.clone(), channel.clone());
     std::thread::Builder::new().name("orders".into()).spawn(move || obey(&channel, &its_fs, &config, restarts))?;
@@ -74,9 +82,9 @@ fn serve(channel: &Arc<Channel>) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn check(fetcher: &Fetcher, config: &MountConfig) -> anyhow::Result<Vec<String>> {
+async fn check(blocks: &Blocks, config: &MountConfig) -> anyhow::Result<Vec<String>> {
     let source = &config.store.source;
-    Ok(match fetcher.store.check("").await? {
+    Ok(match blocks.store.check("").await? {
         Access::Listable => Vec::new(),
         Access::Empty if config.rights.create => Vec::new(),
         Access::Empty => vec![format!("{source} holds no objects; check the prefix")],
@@ -84,20 +92,20 @@ async fn check(fetcher: &Fetcher, config: &MountConfig) -> anyhow::Result<Vec<St
     })
 }
 
-async fn warm_root(fetcher: Arc<Fetcher>) {
+async fn warm_root(blocks: Arc<Blocks>) {
     let warm = async {
-        let files = warm::without_duplicates("", warm::files_of(&fetcher, "").await?);
-        let blobs: Vec<_> = files.iter().map(|version| fetcher.blob(version)).collect();
-        tokio::task::block_in_place(|| warm::ensure_room(&fetcher, &blobs))?;
-        warm::fill(&fetcher, &blobs, |_| ()).await?;
+        let files = warm::without_duplicates("", warm::files_of(&blocks, "").await?);
+        let blobs: Vec<_> = files.iter().map(|version| blocks.blob(version)).collect();
+        tokio::task::block_in_place(|| warm::ensure_room(&blocks, &blobs))?;
         // Proved now, the rights hold even if the store is down when the pod starts.
         for blob in &blobs {
-            fetcher.prove(blob).await?;
+            blob.prove().await?;
         }
+        warm::fill(&blobs, |_| ()).await?;
         anyhow::Ok(())
     };
     match warm.await {
-        Ok(()) => tracing::info!(source = %fetcher.store.config().source, "the model is cached"),
+        Ok(()) => tracing::info!(source = %blocks.store.config().source, "the model is cached"),
         Err(error) => tracing::warn!("cannot warm the model: {error:#}"),
     }
 }

@@ -4,10 +4,11 @@ mod caller;
 mod dispatch;
 mod names;
 mod open;
+mod pages;
 mod passthrough;
-mod push;
 mod read;
 mod session;
+mod side_threads;
 mod table;
 mod tree;
 mod write;
@@ -23,13 +24,14 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use weightfs_cache::Object;
 
+use crate::blocks::{Blocks, Joined};
 use crate::config::MountConfig;
-use crate::fetch::{Counted, Fetcher};
+use crate::intent::{Loads, Reader};
 use crate::journal::{Inheritance, Journal};
-use crate::load::{Loads, Reader};
 use crate::namespace::{Fallback, Namespace};
 use crate::origin::{ErrorKind, StoreError};
 use crate::status::{CacheStatus, Counters, Status};
+use crate::text;
 use crate::upload::Uploads;
 use passthrough::Passthrough;
 pub use session::Session;
@@ -40,7 +42,7 @@ type Result<T> = std::result::Result<T, Errno>;
 /// One mount, as one serving process sees it.
 pub struct Fs {
     config: MountConfig,
-    fetcher: Arc<Fetcher>,
+    blocks: Arc<Blocks>,
     namespace: Arc<Namespace>,
     loads: Arc<Loads>,
     uploads: Uploads,
@@ -50,7 +52,7 @@ pub struct Fs {
     open_files: Mutex<HashMap<u64, Arc<OpenFile>>>,
     open_directories: Mutex<HashMap<u64, Arc<names::Snapshot>>>,
     passthrough: Passthrough,
-    pusher: Arc<push::Pusher>,
+    pages: Arc<pages::MountPages>,
     /// Threads that were just sent back to look a name up again, and whether they want to write.
     redirected: moka::sync::Cache<(u32, String), bool>,
     /// Requests that are being answered by a task, by id.
@@ -69,10 +71,19 @@ pub struct Fs {
     runtime: tokio::runtime::Handle,
 }
 
+/// What is known of the kernel's end.
+struct Connection<'a> {
+    device: &'a OwnedFd,
+    /// The mount's, as `major:minor`.
+    device_number: &'a str,
+    readahead: u64,
+    can_resend: bool,
+}
+
 struct OpenFile {
     reader: Reader,
     /// Set if it is served by FUSE reads.
-    reading: std::sync::OnceLock<Counted>,
+    reading: Mutex<Option<Joined>>,
     /// Keeps the file that the kernel reads from being evicted.
     backing: Mutex<Option<Arc<Object>>>,
     /// The thread whose read last timed out, and when.
@@ -82,28 +93,29 @@ struct OpenFile {
 impl Fs {
     fn new(
         config: MountConfig,
-        fetcher: Arc<Fetcher>,
+        blocks: Arc<Blocks>,
         (journal, inherited): (Arc<Journal>, &Inheritance),
-        (device, readahead, can_resend): (&OwnedFd, u64, bool),
+        connection: Connection<'_>,
     ) -> std::io::Result<Arc<Self>> {
+        let Connection { device, device_number, readahead, can_resend } = connection;
         let fallback = match (config.offline, config.is_volume) {
             (true, _) => Fallback::Offline,
             (_, true) => Fallback::None,
             _ => Fallback::Cache,
         };
-        let (store, cache) = (fetcher.store.clone(), fetcher.cache.clone());
+        let (store, cache) = (blocks.store.clone(), blocks.cache.clone());
         let namespace = Namespace::new(store, cache, config.metadata_ttl, config.read_timeout, fallback);
         if config.is_volume {
             let journal = journal.clone();
             let record = move |name: &str| journal.put(&format!("proof/{name}"), &name);
-            fetcher.keep_proofs(inherited.all("proof").collect(), record);
+            blocks.proofs.require(inherited.all("proof").collect(), record);
         }
         let mounted_at = inherited.get("mounted-at").unwrap_or_else(SystemTime::now);
         journal.put("mounted-at", &mounted_at);
         Ok(Arc::new(Self {
-            loads: Loads::start(namespace.clone(), fetcher.clone(), config.prefetch, readahead),
+            loads: Loads::start(namespace.clone(), blocks.clone(), config.prefetch, readahead),
             uploads: Uploads::new(
-                (fetcher.clone(), namespace.clone()),
+                (blocks.clone(), namespace.clone()),
                 (journal.clone(), inherited),
                 &config.cache.directory,
             ),
@@ -111,7 +123,7 @@ impl Fs {
             open_files: Mutex::default(),
             open_directories: Mutex::default(),
             passthrough: Passthrough::new(device.try_clone()?, journal.clone()),
-            pusher: push::Pusher::start(device.try_clone()?)?,
+            pages: pages::MountPages::start(device, &config.mount_point, device_number)?,
             redirected: moka::sync::Cache::builder().max_capacity(4096).time_to_live(Duration::from_secs(5)).build(),
             pending: Mutex::default(),
             replacing_draft: tokio::sync::Mutex::default(),
@@ -125,19 +137,19 @@ impl Fs {
             can_resend,
             mounted_at,
             config,
-            fetcher,
+            blocks,
             namespace,
             journal,
         }))
     }
 
     pub fn status(&self) -> Status {
-        let (usage, passthrough_off_reason) = (self.fetcher.cache.usage(), self.passthrough.off_reason());
+        let (usage, passthrough_off_reason) = (self.blocks.cache.usage(), self.passthrough.off_reason());
         let (open_files, backing_files) = {
             let table = self.table.lock();
             let backings: std::collections::HashSet<u32> =
                 table.handles().filter_map(|h| table.backing_of(h.node)).collect();
-            (table.handles().count() as u64, backings.len() as u64)
+            (table.handles().filter(|handle| !handle.is_own).count() as u64, backings.len() as u64)
         };
         let directory = self.config.cache.directory.clone();
         Status {
@@ -149,11 +161,13 @@ impl Fs {
             passthrough: passthrough_off_reason.is_none(),
             passthrough_off_reason,
             cache: CacheStatus { directory, used_bytes: usage.used, limit_bytes: usage.limit },
+            memory: self.blocks.memory_status(),
             counters: self.counters(),
-            link_bytes_per_second: self.fetcher.store.link.current_rate() as u64,
+            link_bytes_per_second: self.blocks.store.link.current_rate() as u64,
+            is_idle: self.blocks.is_idle(),
             open_files,
             backing_files,
-            last_store_error: self.fetcher.store.last_error(),
+            last_store_error: self.blocks.store.last_error(),
             models: self.loads.statuses(),
             saves_in_progress: self.uploads.all().iter().filter(|draft| !draft.is_finished()).count() as u64,
             failed_saves: self.uploads.failed_saves(),
@@ -176,7 +190,7 @@ impl Fs {
         !self.pending.lock().is_empty()
     }
 
-    /// Finishes the saves that were closed just before the mount went away.
+    /// Finishes the saves that were closed just before the mount went away, and then the drain.
     pub async fn shut_down(self: &Arc<Self>) {
         self.tasks.close();
         let has_saves = || !self.uploads.all().is_empty();
@@ -187,11 +201,17 @@ impl Fs {
             self.uploads.discard(&draft);
         }
         self.uploads.close();
-        self.loads.retire(true);
+        self.open_files.lock().clear();
+        self.loads.shut_down();
+        let undrained = self.blocks.memory_status().undrained_bytes;
+        if undrained > 0 {
+            tracing::info!("writing {} from memory to the cache disk before this process ends", text::size(undrained));
+        }
+        self.blocks.drain().await;
     }
 
     fn counters(&self) -> Counters {
-        let (link, earlier) = (&self.fetcher.store.link, &self.earlier);
+        let (link, earlier) = (&self.blocks.store.link, &self.earlier);
         let now = |counter: &AtomicU64| counter.load(Ordering::Relaxed);
         Counters {
             fetched_bytes: earlier.fetched_bytes + now(&link.bytes),
@@ -202,7 +222,7 @@ impl Fs {
             retries: earlier.retries + now(&link.retries),
             hedges: earlier.hedges + now(&link.hedges),
             read_errors: earlier.read_errors + now(&self.read_errors),
-            reader_wait_seconds: earlier.reader_wait_seconds + now(&self.fetcher.waited_micros) as f64 / 1e6,
+            reader_wait_seconds: earlier.reader_wait_seconds + self.blocks.waited().as_secs_f64(),
         }
     }
 

@@ -63,7 +63,9 @@ impl Fs {
 
     pub(super) async fn lookup(&self, caller: &Caller, parent: u64, name: &OsStr) -> Result<Answer> {
         // Keys are UTF-8, so no other name can exist.
-        name.to_str().ok_or(Errno::ENOENT)?;
+        if let Some((id, version)) = self.pages.node_behind(name.to_str().ok_or(Errno::ENOENT)?) {
+            return self.look_up_for_reading_back(id, &version);
+        }
         let path = self.child_path(parent, name)?;
         let (mut content, mut name_ttl) = self.find(&path).await?;
         if let Some(started_with) = self.version_to_stay_on(&path, content.as_ref()).await {
@@ -80,6 +82,17 @@ impl Fs {
         self.answer(&node, if is_for_writer { Duration::ZERO } else { name_ttl })
     }
 
+    fn look_up_for_reading_back(&self, id: u64, version: &Version) -> Result<Answer> {
+        let mut table = self.table.lock();
+        let node = table.node(id).map_err(|_| Errno::ENOENT)?;
+        if node.has_stale_pages || !matches!(&node.content, Content::Object(now) if now.same_content(version)) {
+            return Err(Errno::ENOENT);
+        }
+        let node = table.look_up_again(id)?;
+        drop(table);
+        self.answer(&node, Duration::ZERO)
+    }
+
     /// A load in progress keeps the shards that it started with, for as long as they can be had.
     async fn version_to_stay_on(&self, path: &str, current: Option<&Content>) -> Option<Arc<Version>> {
         let old = self.loads.version_in_use(path)?;
@@ -88,8 +101,8 @@ impl Fs {
             Some(Content::Draft(_) | Content::Directory) => return None,
             _ => {}
         }
-        let is_cached = self.fetcher.blob(&old).is_complete();
-        (is_cached || self.fetcher.store.probe(&old, Duration::from_secs(5)).await.is_ok()).then_some(old)
+        let is_cached = self.blocks.blob(&old).is_complete();
+        (is_cached || self.blocks.store.probe(&old, Duration::from_secs(5)).await.is_ok()).then_some(old)
     }
 
     pub(super) fn answer(&self, node: &Node, name_ttl: Duration) -> Result<Answer> {

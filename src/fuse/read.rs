@@ -28,12 +28,13 @@ impl Fs {
         file.reader.note_read(&bytes);
         let mut reply = Some(reply);
         if file.reader.blob.try_read(bytes.clone(), |data| self.serve(&mut reply, data)).is_some() {
+            file.reader.blob.note_served(bytes);
             return self.note_answer();
         }
         self.spawn(request, async move |fs, caller| {
             let start = Instant::now();
             let outcome = caller.unless_killed(fs.read_slowly(&caller, &file, bytes, &mut reply)).await;
-            fs.fetcher.note_wait(start.elapsed());
+            fs.blocks.note_wait(start.elapsed());
             outcome.err().zip(reply).into_iter().for_each(|(errno, reply)| reply.error(errno));
         });
     }
@@ -59,7 +60,10 @@ impl Fs {
             return Err(Errno::EIO);
         }
         let blob = &file.reader.blob;
-        let Err(error) = self.fetcher.read(blob, bytes, |data| self.serve(reply, data)).await else { return Ok(()) };
+        let Err(error) = blob.read(bytes.clone(), |data| self.serve(reply, data)).await else {
+            blob.note_served(bytes);
+            return Ok(());
+        };
         self.read_errors.fetch_add(1, Ordering::Relaxed);
         tracing::error!(path = blob.version.path, "a read failed: {error}");
         match error.kind {

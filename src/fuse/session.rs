@@ -14,9 +14,9 @@ use nix::sys::socket::{AddressFamily, SockFlag, SockType, socketpair};
 use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, statfs};
 
 use super::dispatch::Dispatcher;
-use super::{Fs, push};
+use super::{Connection, Fs, pages};
+use crate::blocks::Blocks;
 use crate::config::{Audience, MountConfig};
-use crate::fetch::Fetcher;
 use crate::journal::Journal;
 use crate::sys;
 
@@ -36,7 +36,7 @@ impl Session {
     /// `device_number` is the mount's, as `major:minor`. Call it inside the runtime's context, but not from a task.
     pub fn take_over(
         config: MountConfig,
-        fetcher: Arc<Fetcher>,
+        blocks: Arc<Blocks>,
         (device, journal): (OwnedFd, OwnedFd),
         device_number: &str,
         on_first_answer: impl FnOnce() + Send + 'static,
@@ -58,14 +58,15 @@ impl Session {
         let may_raise = File::options().write(true).open(&readahead_file).is_ok();
         let readahead = if may_raise { READAHEAD } else { DEFAULT_READAHEAD };
         let acl = if config.audience == Audience::Root { SessionACL::RootAndOwner } else { SessionACL::All };
-        let fs = Fs::new(config, fetcher, (journal, &inherited), (&device, readahead, can_resend))?;
+        let connection = Connection { device: &device, device_number, readahead, can_resend };
+        let fs = Fs::new(config, blocks, (journal, &inherited), connection)?;
         *fs.on_first_answer.lock() = Some(Box::new(on_first_answer));
 
         let (ours, theirs) = socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)?;
         let mut ours = File::from(ours);
         ours.write_all(&init)?;
         let mut settings = fuser::Config::default();
-        settings.n_threads = Some(std::thread::available_parallelism().map_or(4, |cores| cores.get().clamp(4, 16)));
+        settings.n_threads = Some(std::thread::available_parallelism().map_or(4, |cores| cores.get().clamp(4, 32)));
         let session = fuser::Session::from_fd(Dispatcher(fs.clone()), theirs, acl, settings)?;
         // The kernel refuses a second answer, which is as it should be.
         let _ = kernel.write(&read_message(&mut ours)?);
@@ -74,7 +75,7 @@ impl Session {
 
         if can_resend {
             sys::redirect(session.as_fd(), device.as_fd())?;
-            push::notify(&device, NOTIFY_RESEND, &[])?;
+            pages::notify(&device, NOTIFY_RESEND, &[])?;
         } else {
             // If this process dies, its clone closes, and the requests in flight fail rather than hang.
             let clone = sys::clone_fuse_device(device.as_fd()).context("cannot open /dev/fuse again")?;
@@ -88,6 +89,7 @@ impl Session {
         if fs.passthrough.is_on() {
             fs.passthrough.try_out(&fs.config.cache.directory);
         }
+        fs.blocks.set_passthrough(fs.passthrough.is_on());
         fs.resume_reads();
         fs.resume_writes();
         Ok(Self { fs, session })

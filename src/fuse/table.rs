@@ -91,6 +91,15 @@ pub struct Handle {
     pub is_closed: bool,
     /// The descriptor tables that have written through it, by lock owner.
     pub writers: Vec<u64>,
+    /// This process opened it, to read pushed pages back.
+    #[serde(default)]
+    pub is_own: bool,
+}
+
+impl Handle {
+    pub fn new(id: u64, node: u64, access: Access, opener: u32) -> Self {
+        Self { id, node, access, opener, is_direct: false, is_closed: false, writers: Vec::new(), is_own: false }
+    }
 }
 
 pub struct Table {
@@ -129,6 +138,12 @@ impl Table {
         });
         self.change(id, |node| node.lookups += 1);
         self.nodes[&id].clone()
+    }
+
+    /// Counts one more lookup of a node that the kernel knows already.
+    pub fn look_up_again(&mut self, id: u64) -> Result<Node, Errno> {
+        self.change(id, |node| node.lookups += 1);
+        self.node(id).cloned()
     }
 
     pub fn forget(&mut self, id: u64, lookups: u64) {

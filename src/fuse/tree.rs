@@ -12,7 +12,7 @@ use super::names::Answer;
 use super::table::{Access, Content};
 use super::write::save_errno;
 use super::{Fs, Result};
-use crate::load::warm;
+use crate::intent::warm;
 use crate::origin::{Expect, Version};
 use crate::text::{below, split_path};
 
@@ -120,10 +120,11 @@ impl Fs {
     pub(super) async fn keep_for_readers(&self, path: &str) {
         let open: Vec<_> = self.open_files.lock().values().map(|file| Arc::clone(&file.reader.blob)).collect();
         for blob in open.into_iter().filter(|blob| {
-            (blob.version.path == path || below(path, &blob.version.path).is_some()) && !blob.is_complete()
+            (blob.version.path == path || below(path, &blob.version.path).is_some())
+                && blob.stored_bytes() < blob.size()
         }) {
             let blobs = [blob];
-            let kept = tokio::time::timeout(KEEP_FOR_READERS, warm::fill(&self.fetcher, &blobs, |_| ())).await;
+            let kept = tokio::time::timeout(KEEP_FOR_READERS, warm::fill(&blobs, |_| ())).await;
             if !matches!(kept, Ok(Ok(()))) {
                 tracing::warn!(path, "the version being replaced could not be cached for those who have it open");
             }

@@ -14,8 +14,8 @@ use super::names::Answer;
 use super::open::Opened;
 use super::table::{Access, Content, Handle, Node, Table};
 use super::{Fs, Result};
+use crate::blocks::{Priority, Role};
 use crate::origin::{ErrorKind, Expect, MAX_OBJECT_SIZE, StoreError, Version};
-use crate::prefetch::Priority;
 use crate::text::split_path;
 use crate::upload::Draft;
 
@@ -117,16 +117,14 @@ impl Fs {
     }
 
     async fn copy_into(&self, draft: &Draft, version: &Arc<Version>) -> Result<()> {
-        let blob = self.fetcher.blob(version);
-        if self.config.is_volume {
-            self.fetcher.prove(&blob).await?;
-        }
-        self.fetcher.want(&blob, 0..version.size, Priority::Soon);
+        let blob = self.blocks.blob(version);
+        blob.prove().await?;
+        let (demand, _opener) = (blob.demand(), blob.join(Role::Opener));
+        demand.want(0..version.size, Priority::Soon);
         for start in (0..version.size).step_by(BLOCK_SIZE as usize) {
-            let copied = self
-                .fetcher
-                .read(&blob, start..version.size.min(start + BLOCK_SIZE), |data| self.store_bytes(draft, start, data))
-                .await;
+            let bytes = start..version.size.min(start + BLOCK_SIZE);
+            let copied = blob.read(bytes.clone(), |data| self.store_bytes(draft, start, data)).await;
+            blob.note_served(bytes);
             if copied.as_ref().is_err_and(|error| error.kind == ErrorKind::Changed) {
                 self.namespace.doubt(&version.path).await;
             }
@@ -158,7 +156,7 @@ impl Fs {
     fn store_bytes(&self, draft: &Draft, offset: u64, data: &[u8]) -> Result<()> {
         loop {
             let Err(error) = draft.file.write_all_at(data, offset) else { return Ok(()) };
-            let (cache, is_full) = (&self.fetcher.cache, error.kind() == std::io::ErrorKind::StorageFull);
+            let (cache, is_full) = (&self.blocks.cache, error.kind() == std::io::ErrorKind::StorageFull);
             let used = cache.usage().used;
             if !is_full || cache.trim(used.saturating_sub(256 * BLOCK_SIZE)).used >= used {
                 return Err(error.into());
@@ -320,15 +318,7 @@ impl Fs {
 
 fn open_handle(table: &mut Table, caller: &Caller, node: u64, draft: &Draft, writes: bool) -> Opened {
     let access = Access::Draft { id: draft.id, writes };
-    let handle = Handle {
-        id: caller.request,
-        node,
-        access,
-        opener: caller.process(),
-        is_direct: false,
-        is_closed: false,
-        writers: Vec::new(),
-    };
+    let handle = Handle::new(caller.request, node, access, caller.process());
     table.put_handle(handle.clone());
     Opened::new(&handle, false)
 }

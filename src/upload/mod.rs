@@ -12,8 +12,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
+use crate::blocks::Blocks;
 use crate::catalog::Label;
-use crate::fetch::Fetcher;
 use crate::journal::{Inheritance, Journal};
 use crate::namespace::Namespace;
 use crate::origin::{ErrorKind, Expect, Result, StoreError, Upload, Version};
@@ -23,7 +23,7 @@ use draft::{Fate, Record};
 use staging::Staging;
 
 pub struct Uploads {
-    fetcher: Arc<Fetcher>,
+    blocks: Arc<Blocks>,
     namespace: Arc<Namespace>,
     journal: Arc<Journal>,
     staging: Staging,
@@ -36,7 +36,7 @@ pub struct Uploads {
 
 impl Uploads {
     pub fn new(
-        (fetcher, namespace): (Arc<Fetcher>, Arc<Namespace>),
+        (blocks, namespace): (Arc<Blocks>, Arc<Namespace>),
         (journal, inherited): (Arc<Journal>, &Inheritance),
         cache_directory: &Path,
     ) -> Self {
@@ -46,7 +46,7 @@ impl Uploads {
         let reopen = |record: Record| Some((record.id, Draft::new(staging.open(record.id, false).ok()?, record)));
         let drafts = Mutex::new(inherited.all("draft").filter_map(reopen).collect());
         let directories = Mutex::new(inherited.all("directory").collect());
-        Self { fetcher, namespace, journal, staging, mount_id, drafts, directories, uploaded_bytes: AtomicU64::new(0) }
+        Self { blocks, namespace, journal, staging, mount_id, drafts, directories, uploaded_bytes: AtomicU64::new(0) }
     }
 
     pub fn get(&self, id: u64) -> Option<Arc<Draft>> {
@@ -168,7 +168,7 @@ impl Uploads {
             let unreadable = |error: io::Error| StoreError::new(ErrorKind::Transient, error.to_string());
             let size = draft.file.metadata().map_err(unreadable)?.len();
             let upload = Upload { path, file: &draft.file, size, expect, token: &token, started: &started };
-            self.fetcher.store.writer()?.upload(upload).await
+            self.blocks.store.writer()?.upload(upload).await
         };
         let outcome = outcome.await;
         match &outcome {
@@ -202,16 +202,17 @@ impl Uploads {
     /// A predecessor that was killed in an upload left its parts behind.
     async fn abort_leftover_parts(&self, draft: &Draft) {
         let leftover = draft.record.lock().upload.take();
-        if let (Some((path, id)), Ok(writer)) = (leftover, self.fetcher.store.writer()) {
+        if let (Some((path, id)), Ok(writer)) = (leftover, self.blocks.store.writer()) {
             writer.abort_upload(&path, &id).await;
         }
     }
 
     fn cache_as(&self, version: &Version, file: &Path) {
-        let label = Label::new(self.fetcher.store.config(), version);
-        let adopt = || self.fetcher.cache.adopt(&label.name(), &label.note(), file)?.whole_file().map(drop);
-        if let Err(error) = tokio::task::block_in_place(adopt) {
-            tracing::debug!(path = version.path, "saved, but not cached: {error}");
+        let label = Label::new(self.blocks.store.config(), version);
+        match tokio::task::block_in_place(|| self.blocks.cache.adopt(&label.name(), &label.note(), file).map(drop)) {
+            // Once it is known, the drain makes it durable.
+            Ok(()) => drop(self.blocks.blob(&Arc::new(version.clone()))),
+            Err(error) => tracing::debug!(path = version.path, "saved, but not cached: {error}"),
         }
     }
 
@@ -222,6 +223,6 @@ impl Uploads {
     }
 
     fn url(&self, path: &str) -> String {
-        format!("{}{path}", self.fetcher.store.config().source)
+        format!("{}{path}", self.blocks.store.config().source)
     }
 }

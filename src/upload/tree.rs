@@ -40,8 +40,8 @@ impl Uploads {
 
     /// The caller has made sure that it is empty.
     pub async fn remove_directory(&self, path: &str, may_have_marker: bool) -> Result<()> {
-        let (store, marker) = (&self.fetcher.store, join_path(path, ""));
-        if may_have_marker && store.has_any(&marker, self.fetcher.config.read_timeout / 10).await? {
+        let (store, marker) = (&self.blocks.store, join_path(path, ""));
+        if may_have_marker && store.has_any(&marker, self.blocks.settings.read_timeout / 10).await? {
             store.writer()?.delete(&marker).await?;
         }
         self.keep_directory(split_path(path).0);
@@ -93,13 +93,13 @@ impl Uploads {
 
     /// Copies everything before it deletes anything. Returns each old version's copy, by its old path.
     pub async fn move_directory(&self, from: &str, to: &str) -> Result<HashMap<String, (Version, Version)>> {
-        let store = &self.fetcher.store;
+        let store = &self.blocks.store;
         let new_path = |path: &str| below(from, path).map(|rest| join_path(to, rest));
         let drafts: Vec<Arc<Draft>> =
             self.all().into_iter().filter(|draft| new_path(&draft.path()).is_some()).collect();
         let _turns: Vec<_> = futures::future::join_all(drafts.iter().map(|draft| draft.turn.write())).await;
         let objects =
-            store.list_all(&join_path(from, ""), MAX_RENAMED_OBJECTS, self.fetcher.config.read_timeout / 10).await?;
+            store.list_all(&join_path(from, ""), MAX_RENAMED_OBJECTS, self.blocks.settings.read_timeout / 10).await?;
         let too_many = || StoreError::new(ErrorKind::Rejected, "a directory of over 100,000 objects cannot be renamed");
         let copies = stream::iter(objects.ok_or_else(too_many)?).map(|old| async move {
             let new = store.writer()?.copy(&old, &new_path(&old.path).unwrap_or_default(), &Expect::Nothing).await?;
@@ -131,7 +131,7 @@ impl Uploads {
     }
 
     async fn copy(&self, from: &Version, to: &str, expect: &Expect) -> Result<Version> {
-        let outcome = self.fetcher.store.writer()?.copy(from, to, expect).await;
+        let outcome = self.blocks.store.writer()?.copy(from, to, expect).await;
         match &outcome {
             Ok(version) => self.namespace.record(to, Some(Arc::new(version.clone()))).await,
             Err(error) if error.kind == ErrorKind::Changed => {
@@ -143,7 +143,7 @@ impl Uploads {
     }
 
     async fn delete(&self, path: &str) -> Result<()> {
-        self.fetcher.store.writer()?.delete(path).await?;
+        self.blocks.store.writer()?.delete(path).await?;
         self.keep_directory(split_path(path).0);
         self.namespace.record(path, None).await;
         Ok(())
@@ -155,12 +155,12 @@ impl Uploads {
     }
 
     fn share_cached_bytes(&self, old: &Arc<Version>, new: &Version) {
-        let Some(object) = self.fetcher.blob(old).whole_object() else { return };
+        let Some(object) = self.blocks.blob(old).whole_on_disk() else { return };
         if let Ok(file) = object.whole_file() {
             self.cache_as(new, Path::new(&format!("/proc/self/fd/{}", file.as_raw_fd())));
         }
         drop(object);
-        self.fetcher.cache.remove(&Label::new(self.fetcher.store.config(), old).name(), old.size);
+        self.blocks.cache.remove(&Label::new(self.blocks.store.config(), old).name(), old.size);
     }
 
     fn drop_directory(&self, path: &str) {

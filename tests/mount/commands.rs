@@ -125,7 +125,10 @@ fn doctor_reports_each_check() {
     let findings = site.json(&["doctor", "s3://models"]);
     let checks: Vec<_> =
         findings.as_array().unwrap().iter().map(|finding| finding["check"].as_str().unwrap()).collect();
-    assert_eq!(checks, ["cache", "cache disk", "fuse", "passthrough", "readahead", "credentials", "bucket"]);
+    assert_eq!(
+        checks,
+        ["cache", "cache disk", "fuse", "passthrough", "readahead", "memory tier", "credentials", "bucket"]
+    );
     site.s3.quirks().denied = vec!["a"];
     assert!(text(&site.run(&["doctor", "s3://models"]).stdout).contains("allow s3:GetObject"));
 }

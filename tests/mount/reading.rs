@@ -62,6 +62,7 @@ fn a_cached_file_gets_passthrough_beside_an_older_mapping_and_keeps_its_inode() 
     site.mount(&[]);
     let (inode, cold) = (fs::metadata(site.path("a")).unwrap().ino(), map(site.path("a")));
     assert!(cold[..] == bytes);
+    site.wait_until_drained();
     let (before, warm) = (site.status(), File::open(site.path("a")).unwrap());
     assert!(read_at(&warm, 0, bytes.len()).unwrap() == bytes && cold[..] == bytes);
     assert_eq!([warm.metadata().unwrap().ino(), fs::metadata(site.path("a")).unwrap().ino()], [inode; 2]);

@@ -165,6 +165,14 @@ impl Site {
         eventually("all files closed", || self.status().open_files == 0);
     }
 
+    /// Until nothing is being fetched, and the disk has all that it can take.
+    pub fn wait_until_drained(&self) {
+        eventually("everything drained", || {
+            let status = self.status();
+            status.is_idle && !status.memory.is_draining
+        });
+    }
+
     pub fn cache_files(&self, extension: &str) -> Vec<PathBuf> {
         let children = |path: PathBuf| fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path());
         children(self.cache().join("weightfs-v1/objects"))

@@ -3,7 +3,6 @@
 //! Reads become touches of tensors here. `forecast` turns touches into guesses.
 
 mod forecast;
-mod streams;
 #[cfg(test)]
 mod tests;
 mod units;
@@ -12,12 +11,15 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use super::streams::Streams;
+use crate::blocks::Priority;
 use forecast::{Forecast, Place};
-use streams::Streams;
 pub use units::Tensors;
 use units::Unit;
 
 const MIB: u64 = 1 << 20;
+/// A run of this length in a file of no known kind will go on.
+const READ_THROUGH: u64 = 32 * MIB;
 const LARGEST_PAGE: u64 = 64 << 10;
 /// Reads that are kept until their file's header has been parsed.
 const MOST_EARLY_READS: usize = 256;
@@ -34,17 +36,6 @@ pub enum Mode {
     Tensor,
     /// Fetch only the blocks that are read
     Off,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Priority {
-    /// A reader is waiting for it.
-    Demand,
-    /// A reader is about to.
-    Urgent,
-    /// Part of a tensor that has been touched.
-    Soon,
-    Guess,
 }
 
 #[derive(Debug, PartialEq)]
@@ -66,6 +57,7 @@ struct Shard {
     touched: u64,
     opened: bool,
     whole: bool,
+    is_read_through: bool,
 }
 
 impl Shard {
@@ -105,7 +97,7 @@ impl Planner {
         let spill = 2 * readahead;
         let shards = (0..shards).map(|_| Shard::default()).collect();
         let forecast = Forecast::default();
-        Self { mode, spill, rate: 600 * MIB, shards, forecast, sweeping: false, has_missed: false, plan: Vec::new() }
+        Self { mode, spill, rate: 0, shards, forecast, sweeping: false, has_missed: false, plan: Vec::new() }
     }
 
     pub fn set_rate(&mut self, bytes_per_second: f64) {
@@ -138,6 +130,10 @@ impl Planner {
 
     pub fn open(&mut self, index: usize) {
         self.shards[index].opened = true;
+        // What was fetched for it may have had to make room since.
+        if self.shards[index].whole {
+            self.plan.push(Fetch { shard: index, bytes: 0..u64::MAX, priority: Priority::Guess });
+        }
         if self.mode == Mode::Model {
             self.expect_whole_model(index);
         } else if self.sweeping {
@@ -174,6 +170,27 @@ impl Planner {
         self.shards[index].whole && self.has_missed
     }
 
+    pub fn is_read_through(&self, index: usize) -> bool {
+        self.shards[index].is_read_through
+    }
+
+    /// Keeps the shards' descriptions, and nothing that the loader did.
+    pub fn forget_loader(&mut self) {
+        let mut fresh = Self::new(self.mode, 0, self.spill / 2);
+        for (index, old) in std::mem::take(&mut self.shards).into_iter().enumerate() {
+            let units: Vec<Unit> = old.units.into_iter().map(Unit::untouched).collect();
+            fresh.forecast.learn(index, &units);
+            fresh.shards.push(Shard {
+                shape: old.shape,
+                size: old.size,
+                weight: old.weight,
+                units,
+                ..Shard::default()
+            });
+        }
+        *self = fresh;
+    }
+
     pub fn is_touched(&self, index: usize) -> bool {
         self.shards[index].shape == Shape::Tensors && self.shards[index].touched > 0
     }
@@ -192,7 +209,9 @@ impl Planner {
     fn read_plain(&mut self, index: usize, bytes: &Range<u64>) {
         let shard = &mut self.shards[index];
         shard.touched += bytes.end - bytes.start;
-        let stream = shard.streams.note(bytes, self.spill);
+        let stream = shard.streams.note(bytes, self.spill, 0);
+        shard.is_read_through |= stream.length > READ_THROUGH;
+        shard.touched += stream.length.saturating_sub(shard.touched);
         // One fault reads a whole window around itself, so only more than that shows a direction.
         if stream.length > self.spill + self.spill / 4 {
             let ahead = (stream.length * 8).clamp(4 * MIB, self.rate.max(64 * MIB));
@@ -207,7 +226,7 @@ impl Planner {
 
     fn read_tensors(&mut self, index: usize, bytes: &Range<u64>, missed: bool) {
         let shard = &mut self.shards[index];
-        let run = shard.streams.note(bytes, self.spill).length;
+        let run = shard.streams.note(bytes, self.spill, 0).length;
         // The read of the header is no jump, even though it runs into the first tensor.
         let is_jump = run <= self.spill && bytes.end > run;
         // The kernel runs up to two windows ahead of a sequential reader, who has surely reached only this.

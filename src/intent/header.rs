@@ -5,10 +5,9 @@ use std::sync::Arc;
 use tokio::sync::Semaphore;
 use weightfs_cache::BLOCK_SIZE;
 
-use crate::fetch::{Blob, Fetcher};
+use crate::blocks::{Blob, Priority};
 use crate::format::{self, Excerpts, Layout, MAX_HEADER_SIZE, MAX_INDEX_SIZE, Tensor, Unparsed};
 use crate::origin::Result;
-use crate::prefetch::Priority;
 use crate::text::{join_path, split_path};
 
 /// Counts MiB of text being parsed, so that many enormous headers take no more memory than one.
@@ -16,22 +15,21 @@ static PARSING: Semaphore = Semaphore::const_new((MAX_HEADER_SIZE / BLOCK_SIZE) 
 
 /// Reads as much of a file as its format needs. The outer error is the store's and the inner one the file's.
 pub async fn read_layout(
-    fetcher: &Fetcher,
     blob: &Arc<Blob>,
     visit: &mut (dyn FnMut(Tensor<'_>) + Send),
 ) -> Result<std::result::Result<Layout, Unparsed>> {
-    let size = blob.size();
+    let (size, demand) = (blob.size(), blob.demand());
     if [".bin", ".pt", ".pth", ".ckpt"].iter().any(|extension| blob.version.path.ends_with(extension)) {
         // A zip keeps its directory at the end. Asking now saves a round trip.
-        fetcher.want(blob, size.saturating_sub(1 << 17)..size, Priority::Urgent);
+        demand.want(size.saturating_sub(1 << 17)..size, Priority::Urgent);
     }
     let (mut head_length, mut tail_length) = (size.min(1 << 16), 0);
     loop {
         let cost = (head_length + tail_length).min(MAX_HEADER_SIZE) / BLOCK_SIZE;
         let _turn = PARSING.acquire_many(cost as u32).await;
         let (mut head, mut tail) = (Vec::new(), Vec::new());
-        fetcher.read_to_vec(blob, 0..head_length, &mut head).await?;
-        fetcher.read_to_vec(blob, size - tail_length..size, &mut tail).await?;
+        blob.read_to_vec(0..head_length, &mut head).await?;
+        blob.read_to_vec(size - tail_length..size, &mut tail).await?;
         match format::parse(&Excerpts { size, head: &head, tail: &tail }, visit) {
             Err(Unparsed::Need(bytes)) if bytes.start == 0 && bytes.end > head_length => head_length = bytes.end,
             Err(Unparsed::Need(bytes)) => tail_length = size - bytes.start,
@@ -41,13 +39,13 @@ pub async fn read_layout(
 }
 
 /// The paths of the shards that an index names.
-pub async fn read_index(fetcher: &Fetcher, blob: &Arc<Blob>) -> Result<std::result::Result<Vec<String>, Unparsed>> {
+pub async fn read_index(blob: &Arc<Blob>) -> Result<std::result::Result<Vec<String>, Unparsed>> {
     if blob.size() > MAX_INDEX_SIZE {
         return Ok(Err(Unparsed::Malformed("the index is larger than 64 MiB")));
     }
     let _turn = PARSING.acquire_many((blob.size() / BLOCK_SIZE) as u32).await;
     let mut json = Vec::new();
-    fetcher.read_to_vec(blob, 0..blob.size(), &mut json).await?;
+    blob.read_to_vec(0..blob.size(), &mut json).await?;
     let directory = split_path(&blob.version.path).0;
     Ok(format::index_shards(&json).map(|names| names.iter().map(|name| join_path(directory, name)).collect()))
 }

@@ -6,19 +6,18 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail, ensure};
 use futures::stream::{self, StreamExt, TryStreamExt};
 
-use crate::fetch::{Blob, Fetcher};
+use crate::blocks::{Blob, Blocks, Keeping, Priority};
 use crate::format;
 use crate::origin::{ErrorKind, Store, Version};
-use crate::prefetch::Priority;
 use crate::text::{self, below, join_path, split_path};
 
 const MAX_FILES: usize = 20_000;
-/// How long the cache may refuse blocks before it counts as full.
-const FULL_FOR: Duration = Duration::from_secs(5);
+/// How often progress is reported.
+const PROGRESS: Duration = Duration::from_millis(25);
 
 /// The files at or below `path`. An index or a shard stands for its whole set.
-pub async fn files_of(fetcher: &Fetcher, path: &str) -> anyhow::Result<Vec<Arc<Version>>> {
-    let (store, limit) = (&fetcher.store, fetcher.config.read_timeout);
+pub async fn files_of(blocks: &Arc<Blocks>, path: &str) -> anyhow::Result<Vec<Arc<Version>>> {
+    let (store, limit) = (&blocks.store, blocks.settings.read_timeout);
     let inside = match store.list_all(&join_path(path, ""), MAX_FILES, limit).await {
         Err(error) if error.kind == ErrorKind::Denied && !path.is_empty() => Vec::new(),
         listed => listed?.with_context(|| format!("it holds over {MAX_FILES} files; name one model's folder"))?,
@@ -30,7 +29,7 @@ pub async fn files_of(fetcher: &Fetcher, path: &str) -> anyhow::Result<Vec<Arc<V
     let named = existing(store, path, limit).await?.context("there is no such file or folder in the bucket")?;
     let mut paths = format::shard_set(path).map(|set| set.paths()).unwrap_or_default();
     if format::is_index(path) {
-        paths = super::header::read_index(fetcher, &fetcher.blob(&named)).await?.unwrap_or_default();
+        paths = super::header::read_index(&blocks.blob(&named)).await?.unwrap_or_default();
     }
     let others = paths.iter().filter(|other| *other != path).map(|other| existing(store, other, limit));
     let others: Vec<_> = stream::iter(others.collect::<Vec<_>>()).buffered(32).try_collect().await?;
@@ -62,10 +61,10 @@ pub fn without_duplicates(path: &str, files: Vec<Arc<Version>>) -> Vec<Arc<Versi
 }
 
 /// Refuses files that cannot all be in the cache together with what is pinned.
-pub fn ensure_room(fetcher: &Fetcher, blobs: &[Arc<Blob>]) -> anyhow::Result<()> {
-    let (cache, total) = (&fetcher.cache, blobs.iter().map(|blob| blob.size()).sum::<u64>());
+pub fn ensure_room(blocks: &Blocks, blobs: &[Arc<Blob>]) -> anyhow::Result<()> {
+    let (cache, total) = (&blocks.cache, blobs.iter().map(|blob| blob.size()).sum::<u64>());
     let pinned =
-        cache.list().into_iter().filter(|entry| entry.pinned && !blobs.iter().any(|blob| *blob.name == entry.name));
+        cache.list().into_iter().filter(|entry| entry.pinned && !blobs.iter().any(|blob| blob.name() == entry.name));
     let room = cache.usage().limit.saturating_sub(pinned.map(|entry| entry.cached_bytes).sum());
     let (total_text, room_text) = (text::size(total), text::size(room));
     ensure!(
@@ -75,36 +74,33 @@ pub fn ensure_room(fetcher: &Fetcher, blobs: &[Arc<Blob>]) -> anyhow::Result<()>
     Ok(())
 }
 
-/// Returns when every blob is whole on the disk. `progress` is told how many bytes are.
-pub async fn fill(fetcher: &Fetcher, blobs: &[Arc<Blob>], mut progress: impl FnMut(u64)) -> anyhow::Result<()> {
-    let (start, mut advanced, mut cached) = (Instant::now(), Instant::now(), 0);
-    let mut has_asked = false;
-    let _warming: Vec<_> = blobs.iter().map(|blob| blob.warmers.join()).collect();
+/// Returns when every blob is whole and durable on the disk. `progress` is told how many bytes are there.
+pub async fn fill(blobs: &[Arc<Blob>], mut progress: impl FnMut(u64)) -> anyhow::Result<()> {
+    let start = Instant::now();
+    let keepers: Vec<_> =
+        tokio::task::block_in_place(|| blobs.iter().map(|blob| (blob.keep(), blob.demand())).collect());
+    let mut unfinished: Vec<_> = blobs.iter().zip(&keepers).collect();
     loop {
-        let now_cached = blobs.iter().map(|blob| blob.cached_bytes()).sum();
-        if std::mem::replace(&mut cached, now_cached) != now_cached {
-            advanced = Instant::now();
-        }
-        progress(cached);
-        let is_done = |blob: &Arc<Blob>| blob.is_complete() && blob.make_whole();
-        if blobs.iter().all(|blob| blob.is_complete()) && tokio::task::block_in_place(|| blobs.iter().all(is_done)) {
-            return Ok(());
-        }
-        for blob in blobs.iter().filter(|blob| !blob.is_complete()) {
+        progress(blobs.iter().map(|blob| blob.stored_bytes()).sum());
+        let mut still_unfinished = Vec::new();
+        for (blob, keeper) in unfinished {
             if let Some(error) = blob.failure_since(start) {
                 return Err(error).with_context(|| format!("cannot read {}", blob.version.path));
             }
-            if blob.is_bypassing_disk() && advanced.elapsed() > FULL_FOR {
-                bail!("the cache disk is full, or taken by models in use; free some space or choose another --cache");
+            match blob.keeping() {
+                Keeping::Done => continue,
+                Keeping::UnderWay => {}
+                Keeping::Unwanted => keeper.1.want(0..u64::MAX, Priority::Guess),
+                Keeping::DiskRefuses => bail!(
+                    "the cache disk is full, failing, or taken by models in use; free some space or choose another --cache"
+                ),
             }
+            still_unfinished.push((blob, keeper));
         }
-        // Asked for again whenever the queue runs dry, since blocks can be dropped or found damaged.
-        if !std::mem::replace(&mut has_asked, true) || fetcher.is_idle() {
-            for blob in blobs {
-                fetcher.forget_deliveries(blob);
-                fetcher.want(blob, 0..u64::MAX, Priority::Guess);
-            }
+        unfinished = still_unfinished;
+        if unfinished.is_empty() {
+            return Ok(());
         }
-        tokio::time::sleep(Duration::from_millis(25)).await;
+        tokio::time::sleep(PROGRESS).await;
     }
 }

@@ -29,6 +29,10 @@ pub(super) struct Unit {
 }
 
 impl Unit {
+    pub fn untouched(self) -> Self {
+        Self { bytes_read: 0, touched: false, requested: false, head_requested: false, ..self }
+    }
+
     pub fn size(&self) -> u64 {
         self.bytes.end - self.bytes.start
     }

@@ -17,6 +17,7 @@ struct Replay {
 impl Replay {
     fn new(mode: Mode, shards: &[TensorList]) -> Self {
         let mut planner = Planner::new(mode, shards.len(), READAHEAD);
+        planner.set_rate((600 * MIB) as f64);
         let sizes: Vec<u64> = shards.iter().map(|list| list.iter().map(|tensor| tensor.2).max().unwrap()).collect();
         for (index, list) in shards.iter().enumerate() {
             let mut tensors = Tensors::default();

@@ -1,0 +1,174 @@
+//! One request's worth of blocks, from the store to the heap.
+
+use std::any::Any;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use weightfs_cache::BLOCK_SIZE;
+
+use super::Blocks;
+use super::copies::{Content, Copies};
+use super::plan::{Block, Flight};
+use crate::origin::{ErrorKind, Result, StoreError};
+
+/// Another process that has claimed blocks and delivers none for this long is stopped, or its store is slower.
+const CLAIM_PATIENCE: Duration = Duration::from_secs(3);
+/// File locks cannot be awaited with a deadline.
+const CLAIM_POLL: Duration = Duration::from_millis(5);
+/// Making the object can mean evicting others, and no reader waits longer than this for that.
+const CREATION_PATIENCE: Duration = Duration::from_millis(100);
+/// A flight that finds no room for this long gives its connection up.
+const ROOM_PATIENCE: Duration = Duration::from_secs(5);
+/// How often a flight that gets no answer asks itself whether it is still wanted.
+const SILENCE: Duration = Duration::from_secs(5);
+/// A piece keeps the whole of its receive buffer alive, so smaller ones are copied out of it.
+const SMALL_PIECE: usize = 128 << 10;
+
+type Claim = Option<Arc<dyn Any + Send + Sync>>;
+
+struct Flying {
+    blocks: Arc<Blocks>,
+    copies: Arc<Copies>,
+    flight: Flight,
+    /// The blocks that it has yet to deliver.
+    rest: Range<u64>,
+}
+
+pub(super) async fn fly(blocks: Arc<Blocks>, copies: Arc<Copies>, flight: Flight) {
+    let mut flying = Flying { rest: flight.blocks.clone(), blocks, copies, flight };
+    let error = flying.run().await.err();
+    let Flying { blocks, copies, flight, rest } = flying;
+    let is_news = blocks.update(|plan, now| {
+        let earlier = plan.file(copies.id).failure.as_ref().map(|failure| failure.error.kind);
+        plan.end_flight(&flight, &rest, error.clone(), now);
+        error.as_ref().is_some_and(|error| earlier != Some(error.kind))
+    });
+    if let Some(error) = error.filter(|_| is_news) {
+        tracing::warn!(path = copies.version.path, "cannot read from the store: {error}");
+    }
+    copies.changed.notify_waiters();
+}
+
+impl Flying {
+    async fn run(&mut self) -> Result<()> {
+        if self.copies.disk.peek().is_none() {
+            let copies = self.copies.clone();
+            let creation = tokio::task::spawn_blocking(move || copies.disk.get_or_create().is_ok());
+            let _ = tokio::time::timeout(CREATION_PATIENCE, creation).await;
+        }
+        while let Some((run, claim)) = self.claim().await {
+            self.rest.start = run.start;
+            self.download(run.end, claim).await?;
+            if self.rest.start < run.end {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// The first run of missing blocks, once no other process is fetching it.
+    async fn claim(&self) -> Option<(Range<u64>, Claim)> {
+        let missing = || self.blocks.state.lock().plan.file(self.copies.id).table.first(&[Block::Flying], &self.rest);
+        let (mut run, mut progressed) = (missing()?, Instant::now());
+        loop {
+            let claim = self.copies.claim(&run);
+            // The other process may have finished before our claim.
+            self.blocks.refresh(&self.copies, self.rest.clone());
+            let now_missing = missing();
+            if now_missing.as_ref() != Some(&run) {
+                self.copies.changed.notify_waiters();
+                (run, progressed) = (now_missing?, Instant::now());
+            } else if claim.is_err() && progressed.elapsed() < CLAIM_PATIENCE {
+                tokio::time::sleep(CLAIM_POLL).await;
+            } else {
+                return Some((run, claim.ok().flatten().map(|claim| Arc::new(claim) as _)));
+            }
+        }
+    }
+
+    /// Lands blocks up to `end`, or fewer if there is no room for them.
+    async fn download(&mut self, end: u64, claim: Claim) -> Result<()> {
+        let bytes = self.copies.bytes_of(&(self.rest.start..end));
+        let mut reader = self.blocks.store.read(self.copies.version.clone(), bytes.clone());
+        let (mut pieces, mut arrived, mut reached) = (Vec::new(), Vec::new(), bytes.start);
+        let mut progressed = Instant::now();
+        loop {
+            let silent = || Err(StoreError::new(ErrorKind::Transient, "the store does not answer"));
+            let mut piece = match tokio::time::timeout(SILENCE, reader.next()).await.unwrap_or_else(|_| silent()) {
+                Ok(Some(piece)) => piece,
+                Ok(None) => return Ok(()),
+                Err(error) if error.may_pass() && !self.is_wanted() => return Ok(()),
+                Err(error) if self.should_persist(&error, progressed.elapsed()) => continue,
+                Err(error) => return Err(error),
+            };
+            if piece.len() < SMALL_PIECE {
+                piece = Bytes::copy_from_slice(&piece);
+            }
+            while !piece.is_empty() {
+                let block_end = (reached + 1).next_multiple_of(BLOCK_SIZE).min(bytes.end);
+                let part = piece.split_to(piece.len().min((block_end - reached) as usize));
+                reached += part.len() as u64;
+                pieces.push(part);
+                if reached < block_end {
+                    break;
+                }
+                arrived.push(Content { pieces: std::mem::take(&mut pieces).into(), _claim: claim.clone() });
+                // Blocks that land in aligned pairs become huge pages.
+                let is_due = self.flight.is_for_reader || reached % (2 * BLOCK_SIZE) == 0 || reached == bytes.end;
+                if is_due && !self.land(std::mem::take(&mut arrived)).await {
+                    return Ok(());
+                }
+            }
+            progressed = Instant::now();
+        }
+    }
+
+    /// Returns false if it has given up waiting for room.
+    async fn land(&mut self, arrived: Vec<Content>) -> bool {
+        let (id, deadline) = (self.copies.id, tokio::time::Instant::now() + ROOM_PATIENCE);
+        let blocks = self.rest.start..self.rest.start + arrived.len() as u64;
+        let bytes = self.copies.bytes_of(&blocks);
+        self.copies.meter.lock().fetch_add(bytes.end - bytes.start, Ordering::Relaxed);
+        self.blocks.proofs.add(&self.copies.name);
+        loop {
+            let moved = self.blocks.moved.notified();
+            let has_landed = self.blocks.update(|plan, now| {
+                if !plan.may_land(&self.flight, &self.rest) {
+                    plan.stall(&mut self.flight);
+                    return false;
+                }
+                for (block, content) in blocks.clone().zip(&arrived) {
+                    plan.land(id, block, content.clone(), now);
+                }
+                true
+            });
+            if has_landed {
+                self.rest.start = blocks.end;
+                self.copies.changed.notify_waiters();
+                return true;
+            }
+            if tokio::time::timeout_at(deadline, moved).await.is_err() || tokio::time::Instant::now() > deadline {
+                return false;
+            }
+        }
+    }
+
+    fn is_wanted(&self) -> bool {
+        self.blocks.state.lock().plan.is_wanted(self.copies.id)
+    }
+
+    fn should_persist(&self, error: &StoreError, failing_for: Duration) -> bool {
+        // A right that was there a moment ago has more likely expired than been withdrawn.
+        let may_pass = match error.kind {
+            ErrorKind::Denied | ErrorKind::Credentials if self.blocks.proofs.has(&self.copies.name) => self.is_wanted(),
+            ErrorKind::Denied => return failing_for < Duration::from_millis(700),
+            _ => error.may_pass(),
+        };
+        // Each reader has a timeout of its own.
+        let is_waited_for = || self.blocks.state.lock().plan.is_waited_for(self.copies.id, &self.copies.all_blocks());
+        may_pass && (failing_for < self.blocks.settings.read_timeout || is_waited_for())
+    }
+}

@@ -1,0 +1,516 @@
+//! Every decision about blocks: what to fetch, where to put it, and when to move it on. Events come in, and
+//! [`Action`]s go out. Nothing here does I/O or reads a clock, so `simulation` can run it on any machine it likes.
+
+mod drain;
+mod file;
+mod scheduler;
+#[cfg(test)]
+mod simulation;
+mod table;
+#[cfg(test)]
+mod tests;
+mod tiers;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use weightfs_cache::BLOCK_SIZE;
+
+use crate::origin::StoreError;
+use drain::{Activity, Drain};
+pub use file::{Ending, File, Role};
+use file::{Failure, has_passed};
+use scheduler::Scheduler;
+pub use scheduler::{Flight, Priority, Want};
+pub use table::Block;
+use tiers::Tiers;
+pub use tiers::{SMALL_FILE, STEP};
+
+/// What one connection can hold: the SDK's buffers and a pair of blocks.
+const MEMORY_PER_FLIGHT: u64 = 5 << 20;
+/// For how long after an open a loader is taken to be at work, though passthrough hides its reads.
+const AFTER_AN_OPEN: Duration = Duration::from_secs(2);
+const FIRST_PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// How long a tier that has refused a file is left alone.
+const REST: Duration = Duration::from_secs(5);
+const SHORT_REST: Duration = Duration::from_millis(250);
+
+/// Numbered in the order of first use.
+pub type FileId = u64;
+/// A demand, or one waiting read.
+pub type Owner = u64;
+type Files<P> = BTreeMap<FileId, File<P>>;
+
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub most_flights: usize,
+    /// Bytes a second, for guesses.
+    pub rate_limit: Option<f64>,
+    pub heap_blocks: u64,
+    /// Copies into one kind of memory that run at once.
+    pub movers: usize,
+    /// Writes of the drain that run at once.
+    pub drains: usize,
+    pub has_memory_tier: bool,
+}
+
+impl Limits {
+    /// Shares `memory_target` out between connections, held blocks and the drain's buffers.
+    pub fn new(memory_target: u64, cores: usize, rate_limit: Option<f64>, has_memory_tier: bool) -> Self {
+        Self {
+            most_flights: (memory_target / MEMORY_PER_FLIGHT).clamp(4, 1024) as usize,
+            rate_limit,
+            heap_blocks: memory_target / 4 / BLOCK_SIZE,
+            movers: (cores / 2).clamp(2, 32),
+            drains: ((memory_target / 16 / (STEP * BLOCK_SIZE)) as usize).clamp(1, 16),
+            has_memory_tier,
+        }
+    }
+}
+
+/// What has been measured lately.
+#[derive(Clone, Copy, Default)]
+pub struct Conditions {
+    /// Bytes to keep requested.
+    pub window: u64,
+    /// Less than one is idle.
+    pub are_processors_busy: bool,
+    pub has_passthrough: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Place {
+    Heap,
+    /// The mount's page cache.
+    Kernel,
+    Memory,
+    Disk,
+}
+
+#[derive(Clone, Debug)]
+pub struct Move {
+    pub file: FileId,
+    pub blocks: Range<u64>,
+    pub from: Place,
+    pub to: Place,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Moved {
+    Done,
+    /// The kernel no longer has these blocks, which include the first of the move's.
+    Evicted(Vec<Range<u64>>),
+    /// The source no longer has them.
+    Gone,
+    /// Another process is writing them.
+    Claimed,
+    Refused,
+    /// They were pushed, but the memory tier has to keep its copy.
+    Copied,
+}
+
+#[derive(Debug)]
+pub enum Action<P> {
+    Fetch(Flight),
+    /// Comes with the blocks' content if they are in the heap.
+    Move(Move, Vec<P>),
+    /// Find out which pushed blocks the kernel still has.
+    Survey(FileId),
+    /// Free these blocks of the memory tier.
+    Thin(FileId, Vec<Range<u64>>),
+    /// Remove the file from the memory tier, unless something has it open or mapped.
+    Discard(FileId),
+    /// Seal and flush the file on the disk, and hand over to it from the copies in memory.
+    End {
+        file: FileId,
+        is_open: bool,
+        was_pushed: bool,
+        is_closing: bool,
+    },
+    LetMountGo(FileId),
+    /// Nobody uses the file and it has nothing to drain, so let the cache evict it. `is_final` if the plan has
+    /// forgotten it.
+    Close {
+        file: FileId,
+        is_final: bool,
+    },
+}
+
+impl<P> Action<P> {
+    pub fn file(&self) -> FileId {
+        match self {
+            Self::Fetch(Flight { file, .. }) | Self::Move(Move { file, .. }, _) => *file,
+            Self::Survey(file) | Self::Thin(file, _) | Self::Discard(file) | Self::LetMountGo(file) => *file,
+            Self::End { file, .. } | Self::Close { file, .. } => *file,
+        }
+    }
+}
+
+/// `P` is a held block's content.
+pub struct Plan<P> {
+    files: Files<P>,
+    scheduler: Scheduler,
+    tiers: Tiers,
+    drain: Drain,
+    pub conditions: Conditions,
+    /// Files with blocks in the heap.
+    holding: BTreeSet<FileId>,
+    /// Files that may have come to rest.
+    left: BTreeSet<FileId>,
+    /// Demands for models that are larger than memory.
+    streaming: BTreeSet<Owner>,
+    /// Arrivals are frequent and change little for the drain, which looks at every file.
+    drain_has_news: bool,
+    loading_until: Option<Instant>,
+    is_closing: bool,
+}
+
+impl<P: Clone> Plan<P> {
+    pub fn new(limits: Limits) -> Self {
+        Self {
+            files: Files::new(),
+            scheduler: Scheduler::new(limits.most_flights, limits.rate_limit),
+            tiers: Tiers::new(limits),
+            drain: Drain::default(),
+            conditions: Conditions::default(),
+            holding: BTreeSet::new(),
+            left: BTreeSet::new(),
+            streaming: BTreeSet::new(),
+            drain_has_news: false,
+            loading_until: None,
+            is_closing: false,
+        }
+    }
+
+    /// What to do now. Call it after every event.
+    pub fn actions(&mut self, now: Instant) -> Vec<Action<P>> {
+        let mut actions = Vec::new();
+        self.holding.retain(|id| {
+            let Some(file) = self.files.get_mut(id) else { return false };
+            self.tiers.place(*id, file, &self.scheduler, now, &mut actions);
+            !file.held.is_empty()
+        });
+        let room_for = |files: &Files<P>, id| self.tiers.room_for(&files[&id], now);
+        while let Some(flight) = self.scheduler.next(&mut self.files, self.conditions.window, now, room_for) {
+            actions.push(Action::Fetch(flight));
+        }
+        if std::mem::take(&mut self.drain_has_news) {
+            let is_loading = self.scheduler.is_flying() || !has_passed(self.loading_until, now);
+            let activity =
+                Activity { is_loading, is_streaming: !self.streaming.is_empty(), is_closing: self.is_closing };
+            actions.extend(self.drain.plan(&mut self.files, &mut self.tiers, &self.conditions, activity, now));
+        }
+        for id in std::mem::take(&mut self.left) {
+            actions.extend(self.close_if_at_rest(id, now));
+        }
+        actions
+    }
+
+    /// Takes a new measure of the bytes that the memory tier may still take, and lets timers run out.
+    pub fn tick(&mut self, memory_spare: i64) {
+        self.tiers.memory_spare = memory_spare;
+        self.drain_has_news = true;
+        self.left.extend(self.files.iter().filter(|(_, file)| !file.has(Role::User)).map(|(id, _)| id));
+    }
+
+    /// Says that the mount has gone, so that only the drain is left.
+    pub fn close(&mut self) {
+        (self.is_closing, self.drain_has_news) = (true, true);
+    }
+
+    pub fn file(&self, id: FileId) -> &File<P> {
+        &self.files[&id]
+    }
+
+    pub fn has_stored(&self, id: FileId) -> bool {
+        self.files.get(&id).is_some_and(|file| file.table.count(Block::Stored) > 0)
+    }
+
+    pub fn has_borrowed(&self, id: FileId) -> bool {
+        self.files.get(&id).is_some_and(File::is_in_memory_tier)
+    }
+
+    pub fn holds_mount(&self, id: FileId) -> bool {
+        self.files.get(&id).is_some_and(|file| file.holds_mount)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.scheduler.is_idle()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.files.is_empty()
+    }
+
+    /// Whether some model that is being loaded is larger than memory.
+    pub fn is_streaming(&self) -> bool {
+        !self.streaming.is_empty()
+    }
+
+    pub fn is_window_full(&self) -> bool {
+        self.scheduler.is_full
+    }
+
+    /// When [`Self::actions`] may have more to give, with no event before.
+    pub fn next_start(&self) -> Option<Instant> {
+        self.scheduler.next_start().filter(|_| !self.scheduler.is_idle())
+    }
+
+    pub fn is_wanted(&self, id: FileId) -> bool {
+        self.scheduler.is_wanted(id)
+    }
+
+    pub fn is_waited_for(&self, id: FileId, blocks: &Range<u64>) -> bool {
+        self.scheduler.is_waited_for(id, blocks)
+    }
+
+    pub fn memory_takes(&self, id: FileId, now: Instant) -> bool {
+        self.tiers.memory_takes(self.file(id), now)
+    }
+
+    pub fn undrained_bytes(&self) -> u64 {
+        self.files.values().map(File::undrained_bytes).sum()
+    }
+
+    pub fn is_draining(&self, now: Instant) -> bool {
+        self.files.values().any(|file| drain::is_draining(file, now))
+    }
+
+    pub fn add(&mut self, id: FileId, size: u64, now: Instant) {
+        self.files.insert(id, File::new(size, now));
+    }
+
+    pub fn join(&mut self, id: FileId, role: Role, now: Instant) {
+        self.change(id, |file| {
+            if matches!(role, Role::User | Role::Opener) && !file.has(role) {
+                // A new load has had none of what the last one lost.
+                file.table.replace(&file.table.all(), Block::Lost, Block::Absent);
+                file.needs_survey |= file.table.count(Block::Pushed) > 0;
+            }
+            file.holds_mount |= role == Role::PageReader;
+            if role == Role::Keeper {
+                file.disk_rests_until = None;
+            }
+            file.join(role);
+        });
+        if role == Role::Opener && self.file(id).size > SMALL_FILE {
+            self.loading_until = Some(now + AFTER_AN_OPEN);
+        }
+        self.drain_has_news |= role == Role::Keeper || self.file(id).size > SMALL_FILE && role != Role::User;
+    }
+
+    pub fn leave(&mut self, id: FileId, role: Role, now: Instant) {
+        self.change(id, |file| file.leave(role, now));
+        self.left.insert(id);
+        self.drain_has_news |= role == Role::PageReader && self.file(id).size > BLOCK_SIZE;
+    }
+
+    pub fn set_eager(&mut self, id: FileId, is_eager: bool) {
+        self.drain_has_news = true;
+        self.change(id, |file| file.is_eager = is_eager);
+    }
+
+    pub fn set_shared(&mut self, id: FileId, is_shared: bool) {
+        self.change(id, |file| file.is_shared = is_shared);
+    }
+
+    pub fn set_streaming(&mut self, owner: Owner) {
+        self.streaming.insert(owner);
+    }
+
+    pub fn want(&mut self, want: Want, priority: Priority) {
+        self.scheduler.want(want, priority);
+    }
+
+    /// Says that a reader cannot go on without these blocks. It may be repeated.
+    pub fn wait(&mut self, want: Want, now: Instant) {
+        let mut has_lost_pages = false;
+        self.change(want.file, |file| {
+            file.last_wait = Some(now);
+            // The kernel would not ask for what it has. A survey shows what else it has dropped.
+            has_lost_pages = file.table.first(&[Block::Pushed], &want.blocks).is_some();
+            file.needs_survey |= has_lost_pages;
+            file.table.replace(&want.blocks, Block::Pushed, Block::Absent);
+        });
+        self.drain_has_news |= has_lost_pages;
+        self.scheduler.wait(want, now);
+    }
+
+    pub fn cancel(&mut self, owner: Owner) {
+        self.scheduler.cancel(owner);
+        self.streaming.remove(&owner);
+    }
+
+    pub fn note_served(&mut self, id: FileId, bytes: Range<u64>) {
+        self.change(id, |file| file.served.insert(bytes));
+    }
+
+    /// Takes in which of `blocks` are on the disk and in the memory tier.
+    pub fn observe(&mut self, id: FileId, blocks: Range<u64>, presence: impl Fn(u64) -> (bool, bool)) {
+        self.change(id, |file| {
+            for block in blocks {
+                let (is_stored, is_in_memory) = presence(block);
+                file.observe(block, is_stored, is_in_memory);
+            }
+        });
+    }
+
+    /// Says whether the file on the disk needs no sealing, as far as a look at its seal shows.
+    pub fn observe_seal(&mut self, id: FileId, is_durable: bool, now: Instant) {
+        self.change(id, |file| match file.ending {
+            Ending::Unsealed if is_durable && file.is_in_memory_tier() => file.ending = Ending::Lent { ask_again: now },
+            Ending::Unsealed if is_durable => file.ending = Ending::Done,
+            Ending::Done | Ending::Lent { .. } if !is_durable => file.ending = Ending::Unsealed,
+            _ => {}
+        });
+    }
+
+    /// Whether `flight`, which has yet to land `rest`, may put more into the heap.
+    pub fn may_land(&self, flight: &Flight, rest: &Range<u64>) -> bool {
+        self.tiers.may_hold_more(self.file(flight.file)) || self.scheduler.is_waited_for(flight.file, rest)
+    }
+
+    pub fn stall(&mut self, flight: &mut Flight) {
+        self.scheduler.stall(flight);
+    }
+
+    pub fn land(&mut self, id: FileId, block: u64, content: P, now: Instant) {
+        self.change(id, |file| {
+            file.failure = None;
+            if matches!(file.table.get(block), Block::Flying | Block::Absent | Block::Lost) {
+                file.set(block..block + 1, Block::Held);
+                file.held.insert(block, (now, content));
+            }
+        });
+        self.holding.insert(id);
+    }
+
+    /// `unlanded` are the flight's blocks that it did not deliver.
+    pub fn end_flight(&mut self, flight: &Flight, unlanded: &Range<u64>, error: Option<StoreError>, now: Instant) {
+        self.scheduler.end(flight);
+        self.change(flight.file, |file| {
+            file.flights -= 1;
+            file.table.replace(unlanded, Block::Flying, Block::Absent);
+            if let Some(error) = error {
+                let pause = match &file.failure {
+                    // Flights that were in the air together fail together.
+                    Some(last) if now < last.at + last.pause => last.pause,
+                    Some(last) => (last.pause * 2).min(LONGEST_PAUSE),
+                    None => FIRST_PAUSE,
+                };
+                file.failure = Some(Failure { error, at: now, pause });
+            }
+        });
+        self.left.insert(flight.file);
+    }
+
+    /// Call [`Self::observe`] first, for what the move has changed in the shared tiers.
+    pub fn end_move(&mut self, ended: &Move, outcome: Moved, now: Instant) {
+        let Move { file: id, blocks, from, to } = ended;
+        if let Some(file) = self.files.get_mut(id) {
+            self.tiers.finish(file, ended);
+        }
+        self.change(*id, |file| match (outcome, to) {
+            (Moved::Done, Place::Kernel) => {
+                file.was_pushed = true;
+                let left_behind = if *from == Place::Heap { Block::Held } else { Block::Absent };
+                for run in file.table.runs(left_behind, blocks).collect::<Vec<_>>() {
+                    file.set(run, Block::Pushed);
+                }
+            }
+            (Moved::Evicted(runs), _) => {
+                for run in runs {
+                    file.table.replace(&run, Block::Pushed, Block::Lost);
+                }
+            }
+            (Moved::Claimed, _) if *from != Place::Heap => file.drain_waits_until = Some(now + SHORT_REST),
+            (Moved::Refused, Place::Disk) => file.disk_rests_until = Some(now + REST),
+            (Moved::Refused, Place::Kernel) if *from == Place::Heap => {
+                (file.is_eager, file.last_wait) = (false, None);
+            }
+            (Moved::Refused | Moved::Copied, _) => file.memory_rests_until = Some(now + REST),
+            _ => {}
+        });
+        if *to == Place::Disk && *from != Place::Heap {
+            self.drain.writes -= 1;
+        }
+        let file = self.file(*id);
+        self.drain_has_news |=
+            *from != Place::Heap || file.is_stored() && (file.size >= BLOCK_SIZE || file.has(Role::Keeper));
+        self.left.insert(*id);
+    }
+
+    pub fn end_survey(&mut self, id: FileId, evicted: &[Range<u64>]) {
+        self.change(id, |file| {
+            file.is_surveying = false;
+            for run in evicted {
+                file.table.replace(run, Block::Pushed, Block::Absent);
+            }
+        });
+    }
+
+    /// Call [`Self::observe`] first. `was_refused` if the file has been handed to the kernel.
+    pub fn end_thinning(&mut self, id: FileId, runs: &[Range<u64>], was_refused: bool) {
+        self.change(id, |file| {
+            for run in runs {
+                file.busy.remove(run.clone());
+                // Fetching them again at once would take the memory back.
+                file.table.replace(run, Block::Absent, Block::Lost);
+            }
+            file.is_sealed_in_memory = was_refused;
+        });
+        self.drain_has_news = true;
+    }
+
+    /// Call [`Self::observe`] first, unless it `was_refused`.
+    pub fn end_discarding(&mut self, id: FileId, was_refused: bool, now: Instant) {
+        self.change(id, |file| {
+            file.is_discarding = false;
+            file.memory_rests_until = was_refused.then_some(now + SHORT_REST);
+        });
+        self.drain_has_news = true;
+        self.left.insert(id);
+    }
+
+    /// `ending` is `Unsealed` if the disk failed, or if the check found bad blocks. It is `None` if another
+    /// process is sealing the file.
+    pub fn end_ending(&mut self, id: FileId, ending: Option<Ending>, now: Instant) {
+        self.drain.endings -= 1;
+        self.change(id, |file| {
+            let Some(ending) = ending else {
+                (file.ending, file.drain_waits_until) = (Ending::Unsealed, Some(now + SHORT_REST));
+                return;
+            };
+            file.ending = ending;
+            file.was_pushed &= ending != Ending::Done;
+            if ending == Ending::Unsealed && file.is_stored() {
+                file.disk_rests_until = Some(now + REST);
+            }
+        });
+        self.drain_has_news = true;
+        self.left.insert(id);
+    }
+
+    /// Keeps the count of held blocks right, whatever `change` does.
+    fn change(&mut self, id: FileId, change: impl FnOnce(&mut File<P>)) {
+        let Some(file) = self.files.get_mut(&id) else { return };
+        self.tiers.held -= file.held.len() as u64;
+        change(file);
+        self.tiers.held += file.held.len() as u64;
+    }
+
+    fn close_if_at_rest(&mut self, id: FileId, now: Instant) -> Option<Action<P>> {
+        let file = self.files.get(&id)?;
+        if file.is_in_use() || file.flights > 0 || !file.is_at_rest() || file.undrained_bytes() > 0 {
+            return None;
+        }
+        let is_lent = matches!(file.ending, Ending::Lent { .. }) && file.is_stored();
+        let is_final = !drain::is_draining(file, now) && !file.is_in_memory_tier() && !is_lent;
+        if is_final {
+            self.files.remove(&id);
+        }
+        Some(Action::Close { file: id, is_final })
+    }
+}

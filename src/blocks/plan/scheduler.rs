@@ -1,0 +1,256 @@
+//! Which blocks to ask the origin for next.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use weightfs_cache::BLOCK_SIZE;
+
+use super::file::{File, Role};
+use super::table::Block;
+use super::{FileId, Files, Owner};
+use crate::origin::ErrorKind;
+
+const LARGEST_REQUEST: u64 = 32;
+/// Beyond this many blocks, the work that a request costs is small beside the work for its bytes.
+const LONG_REQUEST: u64 = 16;
+/// A waiting reader gets its blocks over as many connections as this makes.
+const READER_REQUEST: u64 = 2;
+
+/// A reader that waits outranks all of these.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Priority {
+    /// A reader is about to wait for it.
+    Urgent,
+    /// Part of a tensor that has been touched.
+    Soon,
+    Guess,
+}
+
+const PRIORITIES: [Priority; 3] = [Priority::Urgent, Priority::Soon, Priority::Guess];
+
+#[derive(Clone, Debug)]
+pub struct Want {
+    pub owner: Owner,
+    pub file: FileId,
+    pub blocks: Range<u64>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Flight {
+    pub file: FileId,
+    pub blocks: Range<u64>,
+    /// Its part of the window, in blocks. A long request counts only for what it can have on the wire.
+    share: u64,
+    pub is_for_reader: bool,
+}
+
+pub struct Scheduler {
+    most_flights: usize,
+    /// Bytes a second, for guesses.
+    rate_limit: Option<f64>,
+    /// What readers are waiting for, and since when.
+    waits: BTreeMap<Owner, (Want, Instant)>,
+    /// A want stays until its blocks have arrived, so a failed flight loses nothing.
+    wants: [VecDeque<Want>; 3],
+    flights: usize,
+    flying_blocks: u64,
+    window_used: u64,
+    next_start: Option<Instant>,
+    /// More is wanted than the window allows.
+    pub is_full: bool,
+}
+
+impl Scheduler {
+    pub fn new(most_flights: usize, rate_limit: Option<f64>) -> Self {
+        Self {
+            most_flights,
+            rate_limit,
+            waits: BTreeMap::new(),
+            wants: Default::default(),
+            flights: 0,
+            flying_blocks: 0,
+            window_used: 0,
+            next_start: None,
+            is_full: false,
+        }
+    }
+
+    pub fn want(&mut self, want: Want, priority: Priority) {
+        let wants = &mut self.wants[priority as usize];
+        match wants.back_mut().filter(|last| (last.owner, last.file) == (want.owner, want.file)) {
+            Some(last) if (last.blocks.start..=last.blocks.end).contains(&want.blocks.start) => {
+                last.blocks.end = last.blocks.end.max(want.blocks.end);
+            }
+            _ => wants.push_back(want),
+        }
+    }
+
+    pub fn wait(&mut self, want: Want, now: Instant) {
+        self.waits.entry(want.owner).or_insert((want, now));
+    }
+
+    pub fn cancel(&mut self, owner: Owner) {
+        if self.waits.remove(&owner).is_none() {
+            for wants in &mut self.wants {
+                wants.retain(|want| want.owner != owner);
+            }
+        }
+    }
+
+    pub fn is_waited_for(&self, file: FileId, blocks: &Range<u64>) -> bool {
+        let overlaps = |want: &Want| want.blocks.start < blocks.end && blocks.start < want.blocks.end;
+        self.waits.values().any(|(want, _)| want.file == file && overlaps(want))
+    }
+
+    pub fn is_wanted(&self, file: FileId) -> bool {
+        let waits = self.waits.values().map(|(want, _)| want);
+        waits.chain(self.wants.iter().flatten()).any(|want| want.file == file)
+    }
+
+    pub fn is_flying(&self) -> bool {
+        self.flights > 0
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.flights == 0 && self.waits.is_empty() && self.wants.iter().all(VecDeque::is_empty)
+    }
+
+    /// Under a rate limit, when the next guess may start.
+    pub fn next_start(&self) -> Option<Instant> {
+        self.next_start
+    }
+
+    /// A flight that waits for room takes nothing from the link, so others may use its part of the window.
+    pub fn stall(&mut self, flight: &mut Flight) {
+        self.window_used -= std::mem::take(&mut flight.share);
+    }
+
+    pub fn end(&mut self, flight: &Flight) {
+        self.flights -= 1;
+        self.flying_blocks -= flight.blocks.end - flight.blocks.start;
+        self.window_used -= flight.share;
+    }
+
+    /// `window` is in bytes. `room_for` says how many more blocks of a file there is a place for.
+    pub fn next<P>(
+        &mut self,
+        files: &mut Files<P>,
+        window: u64,
+        now: Instant,
+        room_for: impl Fn(&Files<P>, FileId) -> u64,
+    ) -> Option<Flight> {
+        let flight =
+            self.next_for_reader(files, now).or_else(|| self.next_guess(files, window / BLOCK_SIZE, now, room_for))?;
+        let length = flight.blocks.end - flight.blocks.start;
+        self.flights += 1;
+        self.flying_blocks += length;
+        self.window_used += flight.share;
+        if let Some(limit) = self.rate_limit {
+            let start = self.next_start.map_or(now, |next| next.max(now));
+            self.next_start = Some(start + Duration::from_secs_f64((length * BLOCK_SIZE) as f64 / limit));
+        }
+        let file = files.get_mut(&flight.file)?;
+        file.flights += 1;
+        file.set(flight.blocks.clone(), Block::Flying);
+        Some(flight)
+    }
+
+    fn next_for_reader<P>(&self, files: &Files<P>, now: Instant) -> Option<Flight> {
+        if self.flights >= self.most_flights + self.most_flights / 2 {
+            return None;
+        }
+        self.waits.values().find_map(|(want, since)| {
+            let file = files.get(&want.file)?;
+            // The reader is about to hear of that failure.
+            if file.failure.as_ref().is_some_and(|failure| failure.at >= *since && now < failure.at + failure.pause) {
+                return None;
+            }
+            let run = file.table.first(&[Block::Absent, Block::Lost], &want.blocks)?;
+            let blocks = run.start..run.end.min(run.start + READER_REQUEST);
+            Some(Flight { file: want.file, share: blocks.end - blocks.start, blocks, is_for_reader: true })
+        })
+    }
+
+    fn next_guess<P>(
+        &mut self,
+        files: &Files<P>,
+        window: u64,
+        now: Instant,
+        room_for: impl Fn(&Files<P>, FileId) -> u64,
+    ) -> Option<Flight> {
+        self.is_full = false;
+        if self.next_start.is_some_and(|next| now < next) {
+            return None;
+        }
+        for priority in PRIORITIES {
+            let allowed = if priority == Priority::Urgent { window + window / 4 } else { window };
+            let mut index = 0;
+            while let Some(want) = self.wants[priority as usize].get_mut(index) {
+                let Some(file) = files.get(&want.file).filter(|file| advance(want, file, priority)) else {
+                    self.wants[priority as usize].remove(index);
+                    continue;
+                };
+                index += 1;
+                let run = file.table.first(missing_states(file, priority), &want.blocks);
+                let Some(run) = run.filter(|_| is_ready(file, now)) else { continue };
+                let id = want.file;
+                if self.flights >= self.most_flights || self.window_used >= allowed {
+                    self.is_full = true;
+                    return None;
+                }
+                // A file that cannot take more is passed over, which spreads a fast link over several.
+                let room = room_for(files, id);
+                if room > 0 {
+                    return Some(self.carve(id, file, run, window, room));
+                }
+            }
+        }
+        None
+    }
+
+    /// Requests arrive side by side, so long ones would keep a reader waiting for the next block. They are for files
+    /// that nobody reads yet, and shrink as the backlog ends so that no connection finishes alone.
+    fn carve<P>(&self, id: FileId, file: &File<P>, run: Range<u64>, window: u64, room: u64) -> Flight {
+        // Small enough that the window spreads over many connections.
+        let usual = window.div_ceil(32).min(8).max(window / self.most_flights as u64).clamp(1, LARGEST_REQUEST);
+        let is_read = file.has(Role::PageReader) || file.has(Role::DirectReader);
+        let size = if is_read { usual } else { (usual * 4).min(LONG_REQUEST).max(usual) };
+        let size = size.min(self.backlog() / 24).min(room).max(1);
+        // Ending on an even block keeps the next request's writes aligned to huge pages.
+        let end = if size > 1 { (run.start + size) & !1 } else { run.start + 1 };
+        let blocks = run.start..end.min(run.end);
+        Flight { file: id, share: usual.min(blocks.end - blocks.start), blocks, is_for_reader: false }
+    }
+
+    fn backlog(&self) -> u64 {
+        let wants = self.wants.iter().flat_map(|wants| wants.iter().take(64));
+        wants.map(|want| want.blocks.end - want.blocks.start).sum::<u64>().max(self.flying_blocks)
+    }
+}
+
+fn missing_states<P>(file: &File<P>, priority: Priority) -> &'static [Block] {
+    if priority == Priority::Urgent || file.has(Role::Keeper) {
+        &[Block::Absent, Block::Lost]
+    } else {
+        &[Block::Absent]
+    }
+}
+
+/// Moves a want's start past what has arrived. Returns whether anything is left of it.
+fn advance<P>(want: &mut Want, file: &File<P>, priority: Priority) -> bool {
+    if file.failure.as_ref().is_some_and(|failure| failure.error.kind == ErrorKind::Changed) {
+        return false;
+    }
+    if file.needs_survey || file.is_surveying {
+        return true;
+    }
+    let missing = file.table.first(missing_states(file, priority), &want.blocks);
+    let flying = file.table.first(&[Block::Flying], &want.blocks);
+    want.blocks.start = missing.into_iter().chain(flying).map(|run| run.start).min().unwrap_or(want.blocks.end);
+    !want.blocks.is_empty()
+}
+
+fn is_ready<P>(file: &File<P>, now: Instant) -> bool {
+    file.failure.as_ref().is_none_or(|failure| now >= failure.at + failure.pause)
+}

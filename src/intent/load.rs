@@ -1,0 +1,324 @@
+//! Every rule about what the loader of one model wants, and for how long.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use super::hints::Clues;
+use super::lead::Lead;
+use super::planner::{Fetch, Mode, Planner, Tensors};
+use crate::blocks::Priority;
+use crate::format::Format;
+
+/// `from_pretrained` builds its empty model after it has read the index. A reader of headers goes on at once.
+const BUILDING_SHOWS_AFTER: Duration = Duration::from_millis(20);
+/// How much of the link is spent on a model before any of its shards is opened.
+const HEAD_START: Duration = Duration::from_millis(1500);
+/// The kernel reports a close in the background, so it can arrive this long after the next open.
+const LATE_CLOSE: Duration = Duration::from_millis(10);
+/// A model that has been idle for this long has been loaded. It also bridges a script's gap between two commands.
+const SETTLED: Duration = Duration::from_secs(1);
+/// A load that has yet to open some shards keeps their versions through a pause of this length.
+const PAUSE: Duration = Duration::from_secs(10);
+/// A loader that has read nothing for this long has mapped its model lazily.
+const LAZY: Duration = Duration::from_secs(5);
+/// The kernel keeps at least an eighth of the page cache for pages that have not been read yet.
+const LEAD_SHARE: u64 = 8;
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Step {
+    Fetch(Fetch),
+    /// Fetch it at the pace of the tiers, until the next [`Step::Resume`].
+    Trickle(Fetch),
+    Resume,
+    /// The loader has gone. Cancel everything.
+    Abandon,
+}
+
+/// What has been measured lately.
+#[derive(Clone, Copy)]
+pub(super) struct Surroundings {
+    /// The link's, in bytes a second.
+    pub rate: f64,
+    /// Free, or holding page cache.
+    pub available_memory: u64,
+}
+
+#[derive(Default)]
+struct Shard {
+    size: Option<u64>,
+    cached: u64,
+    /// The process behind each open handle.
+    openers: Vec<u32>,
+    was_opened: bool,
+    /// Closed, or opened again. safetensors opens each file twice, and both must get one version.
+    was_taken: bool,
+}
+
+enum HeadStart {
+    No,
+    Due(Instant),
+    Taken,
+}
+
+pub(super) struct Load {
+    mode: Mode,
+    readahead: u64,
+    planner: Planner,
+    shards: Vec<Shard>,
+    /// Bytes that are known to be needed from the network.
+    missing: u64,
+    /// Set once the model has turned out to be larger than memory.
+    lead: Option<Lead>,
+    is_trickling: bool,
+    /// The processes on whose behalf it fetches. 0 is any that we cannot see.
+    loaders: BTreeSet<u32>,
+    head_start: HeadStart,
+    /// When to look whether a process still holds the shard before this one.
+    second_look: Option<(Instant, usize, u32)>,
+    /// Plans for shards that have not been looked up yet.
+    deferred: Vec<Fetch>,
+    steps: Vec<Step>,
+    last_request: Instant,
+    last_seen_alive: Instant,
+    pub last_active: Instant,
+}
+
+impl Load {
+    pub fn new(mode: Mode, shards: usize, readahead: u64, now: Instant) -> Self {
+        Self {
+            mode,
+            readahead,
+            planner: Planner::new(mode, shards, readahead),
+            shards: (0..shards).map(|_| Shard::default()).collect(),
+            missing: 0,
+            lead: None,
+            is_trickling: false,
+            loaders: BTreeSet::new(),
+            head_start: HeadStart::No,
+            second_look: None,
+            deferred: Vec::new(),
+            steps: Vec::new(),
+            last_request: now,
+            last_seen_alive: now,
+            last_active: now,
+        }
+    }
+
+    /// Gives a shard's size, and how much of it is on this machine.
+    pub fn set_size(&mut self, index: usize, size: u64, cached: u64) {
+        let shard = &mut self.shards[index];
+        self.missing -= shard.size.map_or(0, |size| size - shard.cached);
+        (shard.size, shard.cached) = (Some(size), cached.min(size));
+        self.missing += size - shard.cached;
+    }
+
+    /// Gives a shard's tensors, if it has a header.
+    pub fn describe(&mut self, index: usize, size: u64, tensors: Option<Tensors>) {
+        self.planner.describe(index, size, tensors);
+    }
+
+    pub fn describe_as_cached(&mut self, index: usize, size: u64) {
+        self.planner.describe_as_cached(index, size);
+    }
+
+    /// Says that the model's index was read at `read_at`, and that all shards have been looked up since.
+    pub fn index_read(&mut self, pid: u32, is_for_loading: bool, read_at: Instant) {
+        self.add_loader(pid, read_at);
+        if self.mode == Mode::Model {
+            self.planner.expect_whole_model(0);
+        } else if self.mode == Mode::Auto && is_for_loading {
+            self.head_start = HeadStart::Due(read_at + BUILDING_SHOWS_AFTER);
+        }
+    }
+
+    pub fn open(&mut self, index: usize, pid: u32, now: Instant) {
+        self.add_loader(pid, now);
+        let shard = &mut self.shards[index];
+        shard.was_taken = shard.was_opened;
+        shard.was_opened = true;
+        shard.openers.push(pid);
+        self.planner.open(index);
+    }
+
+    /// Says what kind of file an open has found, and what went before it.
+    pub fn studied(&mut self, index: usize, pid: u32, format: Option<Format>, clues: Clues, now: Instant) {
+        // A browser reads no config. Pipelines and torch checkpoints are not loaded in part.
+        if self.planner.is_whole(index) || !clues.has_read_config {
+            return;
+        }
+        if format == Some(Format::TorchZip)
+            || matches!(self.head_start, HeadStart::Taken)
+            || clues.is_part_of_a_pipeline
+        {
+            self.planner.expect_whole_model(index);
+        } else if self.holds_the_one_before(index, pid) {
+            self.second_look = Some((now + LATE_CLOSE, index, pid));
+        }
+    }
+
+    pub fn close(&mut self, index: usize, pid: u32) {
+        let shard = &mut self.shards[index];
+        if let Some(position) = shard.openers.iter().position(|&opener| opener == pid) {
+            shard.openers.swap_remove(position);
+        }
+        shard.was_taken = true;
+    }
+
+    /// `missed` says that the read has to wait for the network. Everything from `arrived_from` up to it has arrived.
+    pub fn read(&mut self, index: usize, bytes: Range<u64>, missed: bool, arrived_from: u64, now: Instant) {
+        (self.last_request, self.last_active) = (now, now);
+        if std::mem::take(&mut self.is_trickling) {
+            self.steps.push(Step::Resume);
+        }
+        if let (Some(lead), Some(size)) = (&mut self.lead, self.shards[index].size) {
+            self.steps.extend(lead.read(index, size, &bytes, arrived_from).into_iter().map(Step::Fetch));
+        }
+        self.planner.read(index, bytes, missed);
+    }
+
+    /// Call it a few times a second.
+    pub fn tick(&mut self, is_alive: impl Fn(u32) -> bool, now: Instant) {
+        if self.loaders.is_empty() {
+            return;
+        }
+        // A mapping keeps its handle open, unless it is by passthrough.
+        if self.is_open() || self.loaders.iter().any(|&pid| pid != 0 && is_alive(pid)) {
+            self.last_seen_alive = now;
+        }
+        if now > self.last_seen_alive + if self.loaders.contains(&0) { PAUSE } else { SETTLED } {
+            self.planner.forget_loader();
+            self.loaders.clear();
+            self.deferred.clear();
+            (self.lead, self.is_trickling, self.head_start) = (None, false, HeadStart::No);
+            self.steps.push(Step::Abandon);
+        } else if !self.is_trickling && self.is_open() && now > self.last_request + LAZY {
+            let parked: Vec<Step> = self.lead.iter().flat_map(Lead::parked).map(Step::Trickle).collect();
+            self.is_trickling = !parked.is_empty();
+            self.steps.extend(parked);
+        }
+    }
+
+    /// When [`Self::steps`] may have more to give, with no event before.
+    pub fn deadline(&self) -> Option<Instant> {
+        let head_start = if let HeadStart::Due(moment) = self.head_start { Some(moment) } else { None };
+        head_start.into_iter().chain(self.second_look.map(|(moment, ..)| moment)).min()
+    }
+
+    /// What to do now. Call it after every event.
+    pub fn steps(&mut self, surroundings: Surroundings, now: Instant) -> Vec<Step> {
+        self.planner.set_rate(surroundings.rate);
+        if let Some((_, index, pid)) = self.second_look.take_if(|(moment, ..)| now >= *moment)
+            && self.holds_the_one_before(index, pid)
+        {
+            self.planner.expect_whole_model(index);
+        }
+        let mut plan = std::mem::take(&mut self.deferred);
+        if matches!(self.head_start, HeadStart::Due(moment) if now >= moment) {
+            plan.extend(self.take_head_start(surroundings.rate));
+        }
+        plan.extend(self.planner.take_plan());
+        if self.lead.is_none() && !plan.is_empty() && self.missing > surroundings.available_memory / 8 * 7 {
+            self.lead =
+                Some(Lead::new(self.shards.len(), surroundings.available_memory / LEAD_SHARE, 2 * self.readahead));
+        }
+        for mut fetch in plan {
+            let Some(size) = self.shards[fetch.shard].size else {
+                self.deferred.push(fetch);
+                continue;
+            };
+            fetch.bytes.end = fetch.bytes.end.min(size);
+            match &mut self.lead {
+                _ if fetch.bytes.is_empty() => {}
+                Some(lead) => self.steps.extend(lead.admit(fetch).into_iter().map(Step::Fetch)),
+                None => self.steps.push(Step::Fetch(fetch)),
+            }
+        }
+        std::mem::take(&mut self.steps)
+    }
+
+    /// Whether all of a shard is expected to be read.
+    pub fn is_whole(&self, index: usize) -> bool {
+        self.planner.is_whole(index)
+    }
+
+    /// Whether nothing more is learnt from seeing a shard's reads, so that its blocks may be pushed.
+    pub fn is_eager(&self, index: usize) -> bool {
+        !self.is_trickling && (self.planner.is_whole(index) || self.planner.is_read_through(index))
+    }
+
+    pub fn is_larger_than_memory(&self) -> bool {
+        self.lead.is_some()
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.shards.iter().filter_map(|shard| shard.size).sum()
+    }
+
+    pub fn missing_bytes(&self) -> u64 {
+        self.missing
+    }
+
+    pub fn cached_bytes(&self, index: usize) -> u64 {
+        self.shards[index].cached
+    }
+
+    pub fn loaders(&self) -> &BTreeSet<u32> {
+        &self.loaders
+    }
+
+    pub fn has_begun(&self) -> bool {
+        self.shards.iter().any(|shard| shard.was_opened)
+    }
+
+    /// Whether a shard has been opened and closed again.
+    pub fn is_done_with(&self, index: usize) -> bool {
+        self.shards[index].was_opened && self.shards[index].openers.is_empty()
+    }
+
+    /// Whether the shards that it started with are still owed to it.
+    pub fn is_in_progress(&self, now: Instant) -> bool {
+        let is_all_taken = self.shards.iter().all(|shard| shard.was_taken);
+        self.shards.len() > 1 && self.has_begun() && !is_all_taken && now < self.last_active + PAUSE
+    }
+
+    pub fn is_settled(&self, now: Instant) -> bool {
+        now > self.last_active + SETTLED
+    }
+
+    /// Whether the next open starts afresh.
+    pub fn is_over(&self, now: Instant) -> bool {
+        let has_opened_all = self.shards.iter().all(|shard| shard.was_opened);
+        self.is_settled(now) && !self.is_open() && (has_opened_all || now > self.last_active + PAUSE)
+    }
+
+    fn is_open(&self) -> bool {
+        self.shards.iter().any(|shard| !shard.openers.is_empty())
+    }
+
+    fn add_loader(&mut self, pid: u32, now: Instant) {
+        self.loaders.insert(pid);
+        (self.last_request, self.last_seen_alive, self.last_active) = (now, now, now);
+    }
+
+    /// transformers opens every shard before it touches a tensor. A pipeline stage closes each before the next.
+    fn holds_the_one_before(&self, index: usize, pid: u32) -> bool {
+        let is_held = |before: usize| self.shards[before].openers.contains(&pid) && !self.planner.is_touched(before);
+        index.checked_sub(1).is_some_and(is_held)
+    }
+
+    fn take_head_start(&mut self, rate: f64) -> Vec<Fetch> {
+        if self.has_begun() {
+            self.head_start = HeadStart::No;
+            return Vec::new();
+        }
+        self.head_start = HeadStart::Taken;
+        let mut left = (rate * HEAD_START.as_secs_f64()) as u64;
+        let plan = self.shards.iter().enumerate().map_while(|(shard, found)| {
+            let length = found.size?.min(left);
+            left -= length;
+            (length > 0).then_some(Fetch { shard, bytes: 0..length, priority: Priority::Guess })
+        });
+        plan.collect()
+    }
+}
