@@ -27,6 +27,7 @@ pub struct MountConfig {
     pub memory_target: Option<u64>,
     /// The bound on the memory tier. With none, it follows the room that there is.
     pub most_borrowed: Option<u64>,
+    pub loader_copies: u8,
     /// Bytes a second.
     pub rate_limit: Option<f64>,
     pub offline: bool,
@@ -91,6 +92,7 @@ impl Default for MountConfig {
             prefetch: intent::Mode::Auto,
             memory_target: None,
             most_borrowed: None,
+            loader_copies: 2,
             rate_limit: None,
             offline: false,
             no_passthrough: false,
@@ -138,6 +140,7 @@ impl MountConfig {
             // Even a process that may borrow nothing reads what others have put there.
             memory: MemoryTier::join(&self.cache.directory),
             most_borrowed: self.most_borrowed,
+            loader_copies: self.loader_copies.into(),
             is_cache_in_memory: MemoryTier::is_needless_for(&self.cache.directory),
         };
         Ok(Blocks::start(Store::new(self.store.clone()).await?, cache, settings)?)

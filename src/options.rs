@@ -118,6 +118,9 @@ pub struct MountOptions {
     /// [default: what nothing else needs]
     #[arg(long, value_name = "SIZE", value_parser = parse_mebibytes, help_heading = "Reading")]
     pub max_borrowed_memory: Option<u64>,
+    /// Leave room for a loader to keep this many private copies of its model; 0 suits one that loads onto a GPU
+    #[arg(long, value_name = "COUNT", default_value_t = 2, help_heading = "Reading")]
+    pub loader_copies: u8,
     /// Prefetch no faster than this
     #[arg(long, value_name = "GBIT/S", value_parser = parse_gigabits, help_heading = "Reading")]
     pub maximum_throughput_gbps: Option<f64>,
@@ -244,6 +247,7 @@ impl MountOptions {
             prefetch: self.prefetch,
             memory_target: self.memory_target,
             most_borrowed: self.max_borrowed_memory,
+            loader_copies: self.loader_copies,
             rate_limit: self.maximum_throughput_gbps.map(|gigabits| gigabits * 125e6),
             offline: self.offline,
             no_passthrough: self.no_passthrough,

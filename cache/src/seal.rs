@@ -90,7 +90,10 @@ impl Object {
     /// Frees blocks of an object in a cache in memory. Returns false if the file has ever been handed out, since a
     /// mapping of it would show the hole.
     pub fn release(&self, blocks: Range<u64>) -> Result<bool> {
-        let Some(_sealing) = self.sealing.try_lock().filter(|_| self.cache.is_in_memory) else { return Ok(false) };
+        if !self.cache.is_in_memory {
+            return Ok(false);
+        }
+        let _sealing = self.sealing.lock();
         let _turn = lock::hold(&self.map.file, Mode::Exclusive, map::SEALING)?;
         if ![Seal::NONE, Seal::THINNED].contains(&self.map.seal()?) {
             return Ok(false);

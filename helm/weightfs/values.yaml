@@ -14,7 +14,7 @@ runDirectory: /run/weightfs
 cache:
   # On the node. A local SSD is best.
   path: /var/cache/weightfs
-  # Such as 500Gi. Empty means half of the room on that disk.
+  # Such as 500Gi. It is stored with the cache. Empty means the last one given, or else half of the room on that disk.
   size: ""
 
 # For volumes that name none. Empty means AWS, and the region that the store names.
@@ -45,8 +45,11 @@ proxy:
   https: ""
   noProxy: ""
 
-# Bounds the own memory of each volume's serving process.
-memoryTarget: 256Mi
+# Bounds the own memory of each volume's serving process. Empty means 64Mi a processor, from 256Mi to 4Gi.
+memoryTarget: ""
+# Bounds the memory in which fetched bytes wait for the cache disk, for all volumes of a node together. Empty means
+# what nothing else needs, and 0 turns it off.
+maxBorrowedMemory: ""
 # There is no memory limit on purpose. Page cache is charged to the process that fills it, which is the driver, so a
 # limit would evict a model as it arrives.
 resources:

@@ -4,14 +4,14 @@ use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use tokio::sync::futures::Notified;
 use weightfs_cache::BLOCK_SIZE;
 
 use super::copies::{Content, Copies, PageCache};
 use super::plan::{Block, File, Owner, Priority, Role, Want};
-use super::{Blocks, blocks_of};
+use super::{Blocks, SMALL_FILE, blocks_of};
 use crate::origin::{ErrorKind, Result, StoreError, Version};
 
 const MISSING: [Block; 3] = [Block::Absent, Block::Lost, Block::Flying];
@@ -144,7 +144,10 @@ impl Blob {
 
     pub fn join(&self, role: Role) -> Joined {
         self.blocks().update(|plan, now| plan.join(self.copies().id, role, now));
-        self.blocks().watch.wake_at(Instant::now() + Duration::from_millis(100));
+        if role == Role::Opener && self.size() > SMALL_FILE {
+            // Its blocks should be placed by the memory that there is now.
+            self.blocks().watch.wake_at(Instant::now());
+        }
         Joined::counted(self.blocks().clone(), self.copies().clone(), role)
     }
 
@@ -191,14 +194,14 @@ impl Blob {
             if let [(part, source @ (Source::Memory | Source::Disk))] = &sources[..] {
                 return self.read_tier(source, part, buffer).map(consume);
             }
-            let mut joined = Vec::with_capacity((bytes.end - bytes.start) as usize);
+            buffer.clear();
             for (part, source) in &sources {
                 match source {
-                    Source::Heap(content) => copy_part(content, part, &mut joined),
-                    _ => joined.extend_from_slice(self.read_tier(source, part, buffer)?),
+                    Source::Heap(content) => copy_part(content, part, buffer),
+                    _ => buffer.extend_from_slice(self.read_tier(source, part, &mut Vec::new())?),
                 }
             }
-            Some(consume(&joined))
+            Some(consume(buffer))
         })
     }
 

@@ -43,6 +43,8 @@ pub struct Settings {
     pub memory: Result<MemoryTier, String>,
     /// The most that the memory tier may hold when this process adds to it.
     pub most_borrowed: Option<u64>,
+    /// The private copies of its model that a loader must have room for, beside what it maps of the memory tier.
+    pub loader_copies: u64,
     /// The cache directory is on a tmpfs.
     pub is_cache_in_memory: bool,
 }
@@ -107,7 +109,6 @@ impl Blocks {
         self.state.lock().plan.is_idle()
     }
 
-    /// As last measured.
     pub fn room(&self) -> Room {
         self.watch.room()
     }

@@ -12,25 +12,32 @@ use crate::memory::{MemoryTier, Room};
 /// The kernel announces no shortage before it kills, so memory is looked at more often as the room shrinks.
 const SHORTEST_TICK: Duration = Duration::from_millis(10);
 const LONGEST_TICK: Duration = Duration::from_millis(100);
-const IDLE_TICK: Duration = Duration::from_millis(500);
 /// Bytes a second that one processor can allocate, with room to spare.
 const FASTEST_ALLOCATION: f64 = 20e9;
 const PROCESSOR_SAMPLE: Duration = Duration::from_millis(250);
 const ORPHAN_SEARCH: Duration = Duration::from_secs(5);
 
 pub(super) struct Watch {
-    room: Mutex<Room>,
+    room: Mutex<(Room, Instant)>,
     next_tick: Mutex<Instant>,
     has_moved_up: Condvar,
 }
 
 impl Watch {
     pub fn new() -> Self {
-        Self { room: Mutex::new(Room::measure()), next_tick: Mutex::new(Instant::now()), has_moved_up: Condvar::new() }
+        Self {
+            room: Mutex::new((Room::measure(), Instant::now())),
+            next_tick: Mutex::new(Instant::now()),
+            has_moved_up: Condvar::new(),
+        }
     }
 
     pub fn room(&self) -> Room {
-        *self.room.lock()
+        let mut last = self.room.lock();
+        if last.1.elapsed() >= SHORTEST_TICK / 2 {
+            *last = (Room::measure(), Instant::now());
+        }
+        last.0
     }
 
     pub fn wake_at(&self, moment: Instant) {
@@ -47,7 +54,7 @@ impl Watch {
             let until = *next_tick;
             self.has_moved_up.wait_until(&mut next_tick, until);
         }
-        *next_tick = Instant::now() + IDLE_TICK;
+        *next_tick = Instant::now() + LONGEST_TICK;
     }
 }
 
@@ -109,8 +116,7 @@ impl Blocks {
     }
 
     fn tick(self: &Arc<Self>) {
-        let (mut room, borrowed) = (Room::measure(), self.settings.memory.as_ref().map_or(0, MemoryTier::used_bytes));
-        *self.watch.room.lock() = room;
+        let (mut room, borrowed) = (self.room(), self.settings.memory.as_ref().map_or(0, MemoryTier::used_bytes));
         let (is_empty, is_at_work) = self.update(|plan, now| {
             // A model that is larger than memory streams through the page cache, and that needs room too.
             if plan.is_streaming() {
@@ -124,11 +130,9 @@ impl Blocks {
         }
         // Flights that wait for room, and the last drain, look again.
         self.moved.notify_waiters();
-        if !is_empty {
+        if self.settings.memory.is_ok() && !is_empty && (is_at_work || borrowed > super::SMALL_FILE) {
             let to_exhaustion = room.spare.max(0) as f64 / (FASTEST_ALLOCATION * self.settings.cores as f64);
-            let is_exposed = self.settings.memory.is_ok() && (is_at_work || borrowed > super::SMALL_FILE);
-            let pause = if is_exposed { Duration::from_secs_f64(to_exhaustion) } else { LONGEST_TICK };
-            self.watch.wake_at(Instant::now() + pause.clamp(SHORTEST_TICK, LONGEST_TICK));
+            self.watch.wake_at(Instant::now() + Duration::from_secs_f64(to_exhaustion).max(SHORTEST_TICK));
         }
     }
 }

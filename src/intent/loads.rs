@@ -113,7 +113,7 @@ impl Loads {
         let promised = promises.entry(model.to_owned()).or_default();
         promised.loaders.extend(loaders);
         promised.until = Some(Instant::now() + PROMISE_HOLDS);
-        let fits = promised.promise.renew(bytes, to_come);
+        let fits = promised.promise.renew(bytes.saturating_mul(self.blocks.settings.loader_copies), to_come);
         tracing::debug!(model, ?fits, "room for a loader's copies beside the memory tier");
         fits.unwrap_or(false)
     }

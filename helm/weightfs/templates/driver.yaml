@@ -38,6 +38,10 @@ spec:
             - {{ printf "--%s=%v" $flag (kindIs "string" $size | ternary $size (int64 $size)) | quote }}
             {{- end }}
             {{- end }}
+            {{- $borrowed := .Values.maxBorrowedMemory }}
+            {{- if or $borrowed (kindIs "float64" $borrowed) (kindIs "int64" $borrowed) }}
+            - {{ printf "--max-borrowed-memory=%v" (kindIs "string" $borrowed | ternary $borrowed (int64 $borrowed)) | quote }}
+            {{- end }}
             {{- range append .Values.allowedEndpoints (trimSuffix "/" .Values.endpointUrl) | compact }}
             - {{ print "--allow-endpoint=" . | quote }}
             {{- end }}

@@ -7,7 +7,7 @@ use weightfs_cache::BLOCK_SIZE;
 
 use super::file::{Ending, File, Role, has_passed};
 use super::table::Block;
-use super::tiers::{Tiers, one_step};
+use super::tiers::{STEP, Tiers, one_step};
 use super::{Action, Conditions, FileId, Files, Place};
 
 /// For how long on end the drain leaves busy processors to loaders.
@@ -111,7 +111,7 @@ pub fn is_draining<P>(file: &File<P>, now: Instant) -> bool {
 }
 
 /// A small file is never read by passthrough, so its checksums alone make it safe.
-fn needs_seal<P>(file: &File<P>) -> bool {
+pub fn needs_seal<P>(file: &File<P>) -> bool {
     file.size >= BLOCK_SIZE || file.has(Role::Keeper)
 }
 
@@ -144,16 +144,19 @@ fn next_move_in_memory<P>(
         let served = || file.served.iter().map(|bytes| bytes.end - bytes.start).sum::<u64>();
         let is_wanted =
             file.is_in_memory_tier() && (file.is_eager || file.local_bytes() == file.size && served() >= EVIDENCE);
-        // One at a time, which leaves the other pushes to arriving blocks.
-        if !is_wanted
-            || file.is_shared
-            || file.is_sealed_in_memory
-            || tiers.pushes > 0
-            || !has_passed(file.memory_rests_until, now)
-        {
+        let is_movable = !file.is_shared && !file.is_sealed_in_memory && has_passed(file.memory_rests_until, now);
+        if !is_wanted || !is_movable || !tiers.can_push() {
             return None;
         }
-        let run = file.idle(file.twins.iter().cloned()).chain(file.idle_in(Block::Borrowed)).next()?;
+        // What lies just ahead of the reader comes first. Pushing what it is reading would only wait for its pages.
+        let mut long_runs = file.served.iter().filter(|bytes| bytes.end - bytes.start >= STEP * BLOCK_SIZE);
+        let ahead = long_runs.next_back().map_or(0, |bytes| bytes.end / BLOCK_SIZE + STEP);
+        let first_from = |start: u64| {
+            let twins = file.twins.iter().map(|run| run.start.max(start)..run.end).filter(|run| !run.is_empty());
+            let borrowed = file.table.runs(Block::Borrowed, &(start..file.table.all().end));
+            [file.idle(twins).next(), file.idle(borrowed).next()].into_iter().flatten().min_by_key(|run| run.start)
+        };
+        let run = first_from(ahead).or_else(|| first_from(0))?;
         return Some((one_step(run), Place::Memory, Place::Kernel));
     }
     if !tiers.memory_takes(file, now) || !tiers.can_write_memory(file) || file.memory_writes > 0 {

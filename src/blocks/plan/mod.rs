@@ -192,7 +192,7 @@ impl<P: Clone> Plan<P> {
             self.tiers.place(*id, file, &self.scheduler, now, &mut actions);
             !file.held.is_empty()
         });
-        let room_for = |files: &Files<P>, id| self.tiers.room_for(&files[&id], now);
+        let room_for = |files: &Files<P>, id| self.tiers.room_for(&files[&id], &self.conditions, now);
         while let Some(flight) = self.scheduler.next(&mut self.files, self.conditions.window, now, room_for) {
             actions.push(Action::Fetch(flight));
         }
@@ -288,6 +288,10 @@ impl<P: Clone> Plan<P> {
                 // A new load has had none of what the last one lost.
                 file.table.replace(&file.table.all(), Block::Lost, Block::Absent);
                 file.needs_survey |= file.table.count(Block::Pushed) > 0;
+            }
+            if role == Role::DirectReader {
+                // It cannot see them, and would have to wait for each in turn.
+                file.table.replace(&file.table.all(), Block::Pushed, Block::Absent);
             }
             file.holds_mount |= role == Role::PageReader;
             if role == Role::Keeper {
@@ -437,8 +441,9 @@ impl<P: Clone> Plan<P> {
             self.drain.writes -= 1;
         }
         let file = self.file(*id);
-        self.drain_has_news |=
-            *from != Place::Heap || file.is_stored() && (file.size >= BLOCK_SIZE || file.has(Role::Keeper));
+        let frees_a_pusher = *to == Place::Kernel && file.is_in_memory_tier();
+        let is_to_be_sealed = file.is_stored() && drain::needs_seal(file);
+        self.drain_has_news |= *from != Place::Heap || frees_a_pusher || is_to_be_sealed;
         self.left.insert(*id);
     }
 

@@ -132,13 +132,14 @@ impl Scheduler {
         self.window_used -= flight.share;
     }
 
-    /// `window` is in bytes. `room_for` says how many more blocks of a file there is a place for.
+    /// `window` is in bytes. `room_for` says how many more blocks of a file there is a place for, or
+    /// `None` if the files after it have to wait too.
     pub fn next<P>(
         &mut self,
         files: &mut Files<P>,
         window: u64,
         now: Instant,
-        room_for: impl Fn(&Files<P>, FileId) -> u64,
+        room_for: impl Fn(&Files<P>, FileId) -> Option<u64>,
     ) -> Option<Flight> {
         let flight =
             self.next_for_reader(files, now).or_else(|| self.next_guess(files, window / BLOCK_SIZE, now, room_for))?;
@@ -177,7 +178,7 @@ impl Scheduler {
         files: &Files<P>,
         window: u64,
         now: Instant,
-        room_for: impl Fn(&Files<P>, FileId) -> u64,
+        room_for: impl Fn(&Files<P>, FileId) -> Option<u64>,
     ) -> Option<Flight> {
         self.is_full = false;
         if self.next_start.is_some_and(|next| now < next) {
@@ -200,7 +201,7 @@ impl Scheduler {
                     return None;
                 }
                 // A file that cannot take more is passed over, which spreads a fast link over several.
-                let room = room_for(files, id);
+                let room = room_for(files, id)?;
                 if room > 0 {
                     return Some(self.carve(id, file, run, window, room));
                 }

@@ -8,7 +8,7 @@ use weightfs_cache::BLOCK_SIZE;
 use super::file::{File, Role, has_passed};
 use super::scheduler::Scheduler;
 use super::table::Block;
-use super::{Action, FileId, Limits, Move, Place};
+use super::{Action, Conditions, FileId, Limits, Move, Place};
 
 /// Files up to this size go straight to the disk. The kernel's allowance of dirty pages has room for them.
 pub const SMALL_FILE: u64 = 4 * BLOCK_SIZE;
@@ -36,17 +36,19 @@ impl Tiers {
         Self { limits, memory_spare: 0, held: 0, pushes: 0, memory_writes: 0, disk_writes: 0 }
     }
 
-    /// How many more blocks of `file` may be asked for.
-    pub fn room_for<P>(&self, file: &File<P>, now: Instant) -> u64 {
+    /// How many more blocks of `file` may be asked for. `None` if no other file should have any either.
+    pub fn room_for<P>(&self, file: &File<P>, conditions: &Conditions, now: Instant) -> Option<u64> {
+        let goes_to_memory = self.goes_to_kernel(file, now) || self.memory_takes(file, now);
         if !self.may_hold_more(file) {
-            0
-        } else if self.goes_to_kernel(file, now) || self.memory_takes(file, now) || file.disk_takes(now) {
-            u64::MAX
+            // A later file would take the very processor time that this one lacks.
+            (!(goes_to_memory && conditions.are_processors_busy)).then_some(0)
+        } else if goes_to_memory || file.disk_takes(now) {
+            Some(u64::MAX)
         } else {
             // With no outlet, everything that is on its way will have to be held.
             let left =
                 self.file_share().saturating_sub(file.table.count(Block::Held) + file.table.count(Block::Flying));
-            left.min(2)
+            Some(left.min(2))
         }
     }
 
@@ -68,6 +70,15 @@ impl Tiers {
         now: Instant,
         actions: &mut Vec<Action<P>>,
     ) {
+        if is_pushed_at_once(file) {
+            // The answers to reads have put these into the page cache already.
+            let is_there = |block: &u64| file.was_served(*block) && !scheduler.is_waited_for(id, &(*block..block + 1));
+            for block in file.idle_in(Block::Held).flatten().filter(is_there).collect::<Vec<_>>() {
+                file.set(block..block + 1, Block::Pushed);
+                file.was_pushed = true;
+                self.held -= 1;
+            }
+        }
         while let Some((to, blocks)) = self.next_move(id, file, scheduler, now) {
             actions.push(self.start(id, file, blocks, Place::Heap, to));
         }
@@ -155,7 +166,7 @@ impl Tiers {
             let run = runs.find(|run| !scheduler.is_waited_for(id, run)).filter(|_| self.can_push())?;
             Some((Place::Kernel, run))
         };
-        if file.is_eager && file.can_be_pushed() && !file.is_shared {
+        if is_pushed_at_once(file) {
             return first_to_push();
         }
         if self.memory_takes(file, now) {
@@ -170,12 +181,16 @@ impl Tiers {
     }
 
     fn goes_to_kernel<P>(&self, file: &File<P>, now: Instant) -> bool {
-        file.can_be_pushed() && (file.is_eager && !file.is_shared || is_hungry(file, now))
+        is_pushed_at_once(file) || file.can_be_pushed() && is_hungry(file, now)
     }
 
     fn file_share(&self) -> u64 {
         self.limits.heap_blocks * 3 / 4
     }
+}
+
+fn is_pushed_at_once<P>(file: &File<P>) -> bool {
+    file.is_eager && file.can_be_pushed() && !file.is_shared
 }
 
 fn is_hungry<P>(file: &File<P>, now: Instant) -> bool {
