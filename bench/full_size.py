@@ -128,6 +128,7 @@ def meminfo_gb(field: str) -> float:
 @contextmanager
 def watching_shared_memory(peaks: list[float]) -> Iterator[None]:
     """Appends how many GB the machine's shared memory has grown by, twice a second."""
+    time.sleep(2)  # The last contestant's is still being freed.
     before, done = meminfo_gb("Shmem"), threading.Event()
 
     def watch() -> None:

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Instant;
 
+use bytes::Bytes;
 use tokio::sync::futures::Notified;
 use weightfs_cache::BLOCK_SIZE;
 
@@ -73,7 +74,8 @@ pub struct Blob {
 }
 
 enum Source {
-    Heap(Content),
+    /// Just the part that is asked for.
+    Heap(Bytes),
     Memory,
     Disk,
 }
@@ -190,6 +192,9 @@ impl Blob {
     /// Passes `bytes` to `consume` if they are all at hand.
     pub fn try_read<T>(&self, bytes: Range<u64>, consume: impl FnOnce(&[u8]) -> T) -> Option<T> {
         let sources = self.look(|file| sources_of(file, &bytes))?;
+        if let [(_, Source::Heap(bytes))] = &sources[..] {
+            return Some(consume(bytes));
+        }
         BUFFER.with_borrow_mut(|buffer| {
             if let [(part, source @ (Source::Memory | Source::Disk))] = &sources[..] {
                 return self.read_tier(source, part, buffer).map(consume);
@@ -197,7 +202,7 @@ impl Blob {
             buffer.clear();
             for (part, source) in &sources {
                 match source {
-                    Source::Heap(content) => copy_part(content, part, buffer),
+                    Source::Heap(bytes) => buffer.extend_from_slice(bytes),
                     _ => buffer.extend_from_slice(self.read_tier(source, part, &mut Vec::new())?),
                 }
             }
@@ -295,7 +300,10 @@ fn sources_of(file: &File<Content>, bytes: &Range<u64>) -> Option<Vec<(Range<u64
     for block in blocks_of(bytes) {
         let part = bytes.start.max(block * BLOCK_SIZE)..bytes.end.min((block + 1) * BLOCK_SIZE);
         let source = match file.table.get(block) {
-            Block::Held => Source::Heap(file.held.get(&block)?.1.clone()),
+            Block::Held => {
+                let within = (part.start - block * BLOCK_SIZE) as usize..(part.end - block * BLOCK_SIZE) as usize;
+                Source::Heap(file.held.get(&block)?.1.bytes.slice(within))
+            }
             Block::Borrowed => Source::Memory,
             Block::Stored if file.twins.contains(&block) => Source::Memory,
             Block::Stored => Source::Disk,
@@ -309,16 +317,4 @@ fn sources_of(file: &File<Content>, bytes: &Range<u64>) -> Option<Vec<(Range<u64
         }
     }
     Some(sources)
-}
-
-/// `bytes` lie within the block.
-fn copy_part(block: &Content, bytes: &Range<u64>, into: &mut Vec<u8>) {
-    let (mut to_skip, mut to_copy) = ((bytes.start % BLOCK_SIZE) as usize, (bytes.end - bytes.start) as usize);
-    for piece in block.pieces.iter() {
-        let skipped = to_skip.min(piece.len());
-        let copied = to_copy.min(piece.len() - skipped);
-        into.extend_from_slice(&piece[skipped..skipped + copied]);
-        to_skip -= skipped;
-        to_copy -= copied;
-    }
 }

@@ -34,7 +34,7 @@ pub trait PageCache: Send + Sync {
 /// A block as it came from the network.
 #[derive(Clone, Debug)]
 pub(super) struct Content {
-    pub pieces: Arc<[Bytes]>,
+    pub bytes: Bytes,
     /// Other processes wait for the block until it is where they can see it.
     pub _claim: Option<Arc<dyn Any + Send + Sync>>,
 }

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
 use weightfs_cache::BLOCK_SIZE;
 
 use super::Blocks;
@@ -24,8 +23,6 @@ const CREATION_PATIENCE: Duration = Duration::from_millis(100);
 const ROOM_PATIENCE: Duration = Duration::from_secs(5);
 /// How often a flight that gets no answer asks itself whether it is still wanted.
 const SILENCE: Duration = Duration::from_secs(5);
-/// A piece keeps the whole of its receive buffer alive, so smaller ones are copied out of it.
-const SMALL_PIECE: usize = 128 << 10;
 
 type Claim = Option<Arc<dyn Any + Send + Sync>>;
 
@@ -93,7 +90,7 @@ impl Flying {
     async fn download(&mut self, end: u64, claim: Claim) -> Result<()> {
         let bytes = self.copies.bytes_of(&(self.rest.start..end));
         let mut reader = self.blocks.store.read(self.copies.version.clone(), bytes.clone());
-        let (mut pieces, mut arrived, mut reached) = (Vec::new(), Vec::new(), bytes.start);
+        let (mut block, mut arrived, mut reached) = (Vec::new(), Vec::new(), bytes.start);
         let mut progressed = Instant::now();
         loop {
             let silent = || Err(StoreError::new(ErrorKind::Transient, "the store does not answer"));
@@ -104,18 +101,17 @@ impl Flying {
                 Err(error) if self.should_persist(&error, progressed.elapsed()) => continue,
                 Err(error) => return Err(error),
             };
-            if piece.len() < SMALL_PIECE {
-                piece = Bytes::copy_from_slice(&piece);
-            }
+            // A piece keeps the whole of its receive buffer alive. Copying it out lets the connection use that again.
             while !piece.is_empty() {
                 let block_end = (reached + 1).next_multiple_of(BLOCK_SIZE).min(bytes.end);
                 let part = piece.split_to(piece.len().min((block_end - reached) as usize));
+                block.reserve_exact((block_end - reached) as usize);
+                block.extend_from_slice(&part);
                 reached += part.len() as u64;
-                pieces.push(part);
                 if reached < block_end {
                     break;
                 }
-                arrived.push(Content { pieces: std::mem::take(&mut pieces).into(), _claim: claim.clone() });
+                arrived.push(Content { bytes: std::mem::take(&mut block).into(), _claim: claim.clone() });
                 // Blocks that land in aligned pairs become huge pages.
                 let is_due = self.flight.is_for_reader || reached % (2 * BLOCK_SIZE) == 0 || reached == bytes.end;
                 if is_due && !self.land(std::mem::take(&mut arrived)).await {
@@ -136,8 +132,7 @@ impl Flying {
         loop {
             let moved = self.blocks.moved.notified();
             let has_landed = self.blocks.update(|plan, now| {
-                if !plan.may_land(&self.flight, &self.rest) {
-                    plan.stall(&mut self.flight);
+                if !plan.may_land(&mut self.flight, &self.rest) {
                     return false;
                 }
                 for (block, content) in blocks.clone().zip(&arrived) {

@@ -5,7 +5,7 @@ mod buffers;
 mod copies;
 mod flight;
 mod moves;
-mod plan;
+pub(crate) mod plan;
 mod proofs;
 mod watch;
 mod whole;

@@ -75,14 +75,14 @@ impl Blocks {
     fn carry(self: &Arc<Self>, copies: &Copies, order: &Move, content: &[Content]) -> Result<Moved, Moved> {
         let Move { blocks, from, to, .. } = order;
         if (*from, *to) == (Place::Heap, Place::Disk) {
-            let pieces: Vec<&[u8]> = content.iter().flat_map(|block| block.pieces.iter()).map(|p| &p[..]).collect();
+            let pieces: Vec<&[u8]> = content.iter().map(|block| &block.bytes[..]).collect();
             return Ok(self.write_disk(copies, blocks, |object| object.write(blocks.start, &pieces)));
         }
         if *to == Place::Disk {
             return self.drain_step(copies, order);
         }
         let pieces = match from {
-            Place::Heap => content.iter().flat_map(|block| block.pieces.iter().cloned()).collect(),
+            Place::Heap => content.iter().map(|block| block.bytes.clone()).collect(),
             _ => vec![Bytes::from_owner(self.read_step(copies, order)?)],
         };
         if *to == Place::Memory {

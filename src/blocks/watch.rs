@@ -116,13 +116,9 @@ impl Blocks {
     }
 
     fn tick(self: &Arc<Self>) {
-        let (mut room, borrowed) = (self.room(), self.settings.memory.as_ref().map_or(0, MemoryTier::used_bytes));
+        let (room, borrowed) = (self.room(), self.settings.memory.as_ref().map_or(0, MemoryTier::used_bytes));
         let (is_empty, is_at_work) = self.update(|plan, now| {
-            // A model that is larger than memory streams through the page cache, and that needs room too.
-            if plan.is_streaming() {
-                room.spare -= (room.available + borrowed) as i64 / 2;
-            }
-            plan.tick(self.memory_spare(&room, borrowed));
+            plan.tick(self.memory_spare(&room, borrowed), room.available + borrowed);
             (plan.is_empty(), !plan.is_idle() || plan.is_draining(now))
         });
         if !is_at_work {

@@ -29,7 +29,6 @@ use crate::sys;
 
 const NOTIFY_INVALIDATE_INODE: i32 = 2;
 const NOTIFY_STORE: i32 = 4;
-const MOST_PIECES: usize = 512;
 /// Blocks whose pages are looked up in one call.
 const LOOKED_UP_AT_ONCE: u64 = 256;
 /// An open does not say which name it came by, so ours is known by flags that mean nothing to a reader.
@@ -111,8 +110,7 @@ impl NodePages {
 }
 
 impl PageCache for NodePages {
-    fn store(&self, offset: u64, pieces: Vec<Bytes>) -> bool {
-        let mut pieces = if pieces.len() > MOST_PIECES { vec![pieces.concat().into()] } else { pieces };
+    fn store(&self, offset: u64, mut pieces: Vec<Bytes>) -> bool {
         // The size is 32 bits wide, and padding follows it.
         let size = length_of(&pieces) << if cfg!(target_endian = "big") { 32 } else { 0 };
         pieces.insert(0, arguments([self.node, offset, size]));

@@ -171,8 +171,8 @@ impl Load {
         if std::mem::take(&mut self.is_trickling) {
             self.steps.push(Step::Resume);
         }
-        if let (Some(lead), Some(size)) = (&mut self.lead, self.shards[index].size) {
-            self.steps.extend(lead.read(index, size, &bytes, arrived_from).into_iter().map(Step::Fetch));
+        if let Some(lead) = &mut self.lead {
+            self.steps.extend(lead.read(index, &bytes, arrived_from).into_iter().map(Step::Fetch));
         }
         self.planner.read(index, bytes, missed);
     }
@@ -219,8 +219,8 @@ impl Load {
         }
         plan.extend(self.planner.take_plan());
         if self.lead.is_none() && !plan.is_empty() && self.missing > surroundings.available_memory / 8 * 7 {
-            self.lead =
-                Some(Lead::new(self.shards.len(), surroundings.available_memory / LEAD_SHARE, 2 * self.readahead));
+            let sizes = self.shards.iter().map(|shard| shard.size.unwrap_or(0));
+            self.lead = Some(Lead::new(sizes, surroundings.available_memory / LEAD_SHARE, 2 * self.readahead));
         }
         for mut fetch in plan {
             let Some(size) = self.shards[fetch.shard].size else {

@@ -11,6 +11,8 @@ mod loads;
 mod model;
 mod planner;
 mod reader;
+#[cfg(test)]
+mod simulation;
 mod streams;
 #[cfg(test)]
 mod tests;

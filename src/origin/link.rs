@@ -6,6 +6,9 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 const MIB: f64 = (1 << 20) as f64;
+/// Bytes a second, until the first sample: 5 Gbit/s, which lies between the slowest and the fastest links of a cloud.
+/// Each sample can multiply it by four, or take a quarter off.
+const FIRST_GUESS: f64 = 625e6;
 const SAMPLE: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
@@ -33,7 +36,7 @@ struct Estimates {
 impl Default for Estimates {
     fn default() -> Self {
         Self {
-            rate: 600e6,
+            rate: FIRST_GUESS,
             latency: None,
             pace: None,
             last_sample: 0.0,
@@ -42,12 +45,6 @@ impl Default for Estimates {
             sample_was_busy: false,
         }
     }
-}
-
-/// The bytes to keep requested. This is several times what the link holds, so the measured rate can grow, and little
-/// enough that a reader's miss does not queue for long.
-pub fn window(bytes_per_second: f64, latency_seconds: f64) -> u64 {
-    (bytes_per_second * (6.0 * latency_seconds).clamp(0.2, 2.0)).max(16.0 * MIB) as u64
 }
 
 impl Link {
@@ -61,9 +58,11 @@ impl Link {
         if estimates.sample_start.elapsed() < 10 * SAMPLE { estimates.last_sample } else { 0.0 }
     }
 
+    /// The bytes to keep requested. This is several times what the link holds, so the measured rate can grow, and
+    /// little enough that a reader's miss does not queue for long.
     pub fn window(&self) -> u64 {
         let estimates = self.estimates.lock();
-        window(estimates.rate, estimates.latency.unwrap_or(0.03))
+        (estimates.rate * (6.0 * estimates.latency.unwrap_or(0.03)).clamp(0.2, 2.0)).max(16.0 * MIB) as u64
     }
 
     /// Says whether more is wanted than the window allows. Only then does a low rate say anything about the link.
@@ -86,14 +85,14 @@ impl Link {
 
     /// Called once a MiB, not for each piece of a body, so that connections rarely meet at the lock. `pace` is the
     /// bytes and time of the stride, if it was long enough to tell.
-    pub(super) fn note_stride(&self, pace: Option<(u64, Duration)>) {
+    pub fn note_stride(&self, pace: Option<(u64, Duration)>, now: Instant) {
         let mut estimates = self.estimates.lock();
         if let Some((bytes, time)) = pace {
             let seen = time.as_secs_f64() * MIB / bytes as f64;
             let old = estimates.pace.unwrap_or(seen);
             estimates.pace = Some(old + (seen - old) * 0.05);
         }
-        let elapsed = estimates.sample_start.elapsed();
+        let elapsed = now.saturating_duration_since(estimates.sample_start);
         if elapsed < SAMPLE {
             return;
         }
@@ -103,7 +102,7 @@ impl Link {
         if seen > estimates.rate || estimates.sample_was_busy {
             estimates.rate += (seen - estimates.rate) * if seen > estimates.rate { 0.7 } else { 0.25 };
         }
-        estimates.sample_start = Instant::now();
+        estimates.sample_start = now;
         estimates.bytes_before_sample = total;
         estimates.sample_was_busy = true;
     }

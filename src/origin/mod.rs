@@ -25,7 +25,7 @@ use serde::{Deserialize, Serialize};
 
 pub use config::{Source, StoreConfig};
 pub use error::{ErrorKind, Result, StoreError};
-pub use link::{Link, window};
+pub use link::Link;
 pub use list::Access;
 pub use read::RangeReader;
 pub use s3::{MAX_OBJECT_SIZE, VolumeCredentials, connector, profile_endpoint};

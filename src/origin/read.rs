@@ -95,7 +95,8 @@ impl RangeReader {
         let (since, from) = self.stride_start;
         if self.rest.start - from >= STRIDE || self.rest.is_empty() {
             let is_long_enough = self.rest.start - from >= STRIDE / 2;
-            self.store.link.note_stride(is_long_enough.then(|| (self.rest.start - from, since.elapsed())));
+            let pace = is_long_enough.then(|| (self.rest.start - from, since.elapsed()));
+            self.store.link.note_stride(pace, std::time::Instant::now());
             self.attempts = vec![self.attempts.swap_remove(index)];
             self.stride_start = (Instant::now(), self.rest.start);
             (self.hedges_in_a_row, self.backoff) = (0, Backoff::default());

@@ -4,6 +4,7 @@ mod cache_damage;
 mod changes;
 mod commands;
 mod faults;
+mod memory;
 mod model;
 mod names;
 mod prefetch;

@@ -16,8 +16,6 @@ const LONGEST_COURTESY: Duration = Duration::from_secs(30);
 const REOPENING: Duration = Duration::from_millis(100);
 /// For how long memory keeps a file that nobody uses and the disk has no room for.
 const HOMELESS: Duration = Duration::from_secs(60);
-/// A reader that has taken this much of a file that is all here is taken to want the rest.
-const EVIDENCE: u64 = 32 * BLOCK_SIZE;
 /// While blocks arrive, this much room is made ahead of them out of copies that nobody needs.
 const ROOM_AHEAD: i64 = 256 << 20;
 
@@ -39,6 +37,14 @@ pub struct Activity {
     pub is_closing: bool,
 }
 
+/// What the room in memory allows.
+#[derive(Clone, Copy)]
+struct Leeway {
+    /// Moving closed files from the page cache, which the kernel may empty at any time, to the memory tier.
+    may_rescue: bool,
+    open_files_fit_twice: bool,
+}
+
 impl Drain {
     pub fn plan<P: Clone>(
         &mut self,
@@ -52,15 +58,17 @@ impl Drain {
         give_back(files, tiers, activity, now, &mut actions);
         let is_courteous = self.is_courteous(files, tiers, conditions, activity, now);
         let only_pushed: u64 = files.values().map(|file| file.bytes_in(&[Block::Pushed])).sum();
+        let open: u64 = files.values().filter(|file| file.has(Role::PageReader)).map(|file| file.size).sum();
+        let is_roomy = |bytes: u64| !activity.is_streaming && tiers.memory_spare > bytes as i64;
         // With no passthrough, the page cache is where the next load wants them.
-        let may_rescue =
-            conditions.has_passthrough && !activity.is_streaming && tiers.memory_spare > only_pushed as i64;
+        let may_rescue = conditions.has_passthrough && is_roomy(only_pushed);
+        let leeway = Leeway { may_rescue, open_files_fit_twice: is_roomy(open) };
         for (&id, file) in files.iter_mut() {
             if file.needs_survey && !file.is_surveying {
                 (file.needs_survey, file.is_surveying) = (false, true);
                 actions.push(Action::Survey(id));
             }
-            while let Some((blocks, from, to)) = next_move_in_memory(file, tiers, may_rescue, now) {
+            while let Some((blocks, from, to)) = next_move_in_memory(file, tiers, leeway, now) {
                 actions.push(tiers.start(id, file, blocks, from, to));
             }
             if is_courteous && !file.has(Role::Keeper) {
@@ -137,13 +145,13 @@ fn next_to_drain<P>(file: &File<P>, now: Instant) -> Option<(Range<u64>, Place)>
 fn next_move_in_memory<P>(
     file: &File<P>,
     tiers: &Tiers,
-    may_rescue: bool,
+    leeway: Leeway,
     now: Instant,
 ) -> Option<(Range<u64>, Place, Place)> {
     if file.can_be_pushed() {
-        let served = || file.served.iter().map(|bytes| bytes.end - bytes.start).sum::<u64>();
-        let is_wanted =
-            file.is_in_memory_tier() && (file.is_eager || file.local_bytes() == file.size && served() >= EVIDENCE);
+        // The page cache may drop what the disk has yet to take, so a second load leaves it where it is if it can.
+        let may_stay = file.was_whole_at_open && leeway.open_files_fit_twice;
+        let is_wanted = file.is_in_memory_tier() && file.is_eager && !may_stay;
         let is_movable = !file.is_shared && !file.is_sealed_in_memory && has_passed(file.memory_rests_until, now);
         if !is_wanted || !is_movable || !tiers.can_push() {
             return None;
@@ -159,11 +167,11 @@ fn next_move_in_memory<P>(
         let run = first_from(ahead).or_else(|| first_from(0))?;
         return Some((one_step(run), Place::Memory, Place::Kernel));
     }
-    if !tiers.memory_takes(file, now) || !tiers.can_write_memory(file) || file.memory_writes > 0 {
+    if !tiers.memory_takes(file, now) || !tiers.can_write_memory(file) {
         return None;
     }
     let is_closed = !file.has(Role::Opener) && now >= file.last_left + REOPENING;
-    let is_rescued = file.has(Role::Gatherer) || may_rescue && is_closed;
+    let is_rescued = file.has(Role::Gatherer) || leeway.may_rescue && is_closed;
     if let Some(run) = file.idle_in(Block::Pushed).next().filter(|_| is_rescued) {
         return Some((one_step(run), Place::Kernel, Place::Memory));
     }

@@ -68,6 +68,7 @@ pub struct File<P> {
     pub holds_mount: bool,
     /// Its file in the memory tier has been handed to the kernel, and can only go whole.
     pub is_sealed_in_memory: bool,
+    pub was_whole_at_open: bool,
     pub needs_survey: bool,
     pub is_surveying: bool,
     pub is_discarding: bool,
@@ -101,6 +102,7 @@ impl<P> File<P> {
             was_pushed: false,
             holds_mount: false,
             is_sealed_in_memory: false,
+            was_whole_at_open: false,
             needs_survey: false,
             is_surveying: false,
             is_discarding: false,

@@ -1,11 +1,9 @@
 //! Every decision about blocks: what to fetch, where to put it, and when to move it on. Events come in, and
-//! [`Action`]s go out. Nothing here does I/O or reads a clock, so `simulation` can run it on any machine it likes.
+//! [`Action`]s go out. Nothing here does I/O or reads a clock, so tests can run it on any machine they like.
 
 mod drain;
 mod file;
 mod scheduler;
-#[cfg(test)]
-mod simulation;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -27,8 +25,8 @@ pub use table::Block;
 use tiers::Tiers;
 pub use tiers::{SMALL_FILE, STEP};
 
-/// What one connection can hold: the SDK's buffers and a pair of blocks.
-const MEMORY_PER_FLIGHT: u64 = 5 << 20;
+/// What one connection can hold: the SDK's buffer and a pair of blocks.
+const MEMORY_PER_FLIGHT: u64 = 5 << 19;
 /// For how long after an open a loader is taken to be at work, though passthrough hides its reads.
 const AFTER_AN_OPEN: Duration = Duration::from_secs(2);
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
@@ -57,12 +55,12 @@ pub struct Limits {
 }
 
 impl Limits {
-    /// Shares `memory_target` out between connections, held blocks and the drain's buffers.
+    /// Gives half of `memory_target` to connections, and less than half to held blocks and the buffers of moves.
     pub fn new(memory_target: u64, cores: usize, rate_limit: Option<f64>, has_memory_tier: bool) -> Self {
         Self {
-            most_flights: (memory_target / MEMORY_PER_FLIGHT).clamp(4, 1024) as usize,
+            most_flights: (memory_target / 2 / MEMORY_PER_FLIGHT).clamp(4, 1024) as usize,
             rate_limit,
-            heap_blocks: memory_target / 4 / BLOCK_SIZE,
+            heap_blocks: memory_target / 16 * 3 / BLOCK_SIZE,
             movers: (cores / 2).clamp(2, 32),
             drains: ((memory_target / 16 / (STEP * BLOCK_SIZE)) as usize).clamp(1, 16),
             has_memory_tier,
@@ -208,9 +206,12 @@ impl<P: Clone> Plan<P> {
         actions
     }
 
-    /// Takes a new measure of the bytes that the memory tier may still take, and lets timers run out.
-    pub fn tick(&mut self, memory_spare: i64) {
-        self.tiers.memory_spare = memory_spare;
+    /// Takes a new measure of the bytes that the memory tier may still take, and lets timers run out. `reclaimable`
+    /// is the tier and the page cache together.
+    pub fn tick(&mut self, memory_spare: i64, reclaimable: u64) {
+        // A model that is larger than memory streams through the page cache, and that needs room too.
+        let for_streaming = if self.streaming.is_empty() { 0 } else { reclaimable as i64 / 2 };
+        self.tiers.memory_spare = memory_spare - for_streaming.min(memory_spare.max(0));
         self.drain_has_news = true;
         self.left.extend(self.files.iter().filter(|(_, file)| !file.has(Role::User)).map(|(id, _)| id));
     }
@@ -242,11 +243,6 @@ impl<P: Clone> Plan<P> {
 
     pub fn is_empty(&self) -> bool {
         self.files.is_empty()
-    }
-
-    /// Whether some model that is being loaded is larger than memory.
-    pub fn is_streaming(&self) -> bool {
-        !self.streaming.is_empty()
     }
 
     pub fn is_window_full(&self) -> bool {
@@ -288,6 +284,9 @@ impl<P: Clone> Plan<P> {
                 // A new load has had none of what the last one lost.
                 file.table.replace(&file.table.all(), Block::Lost, Block::Absent);
                 file.needs_survey |= file.table.count(Block::Pushed) > 0;
+            }
+            if role == Role::Opener && !file.has(role) {
+                file.was_whole_at_open = file.local_bytes() == file.size;
             }
             if role == Role::DirectReader {
                 // It cannot see them, and would have to wait for each in turn.
@@ -372,12 +371,11 @@ impl<P: Clone> Plan<P> {
     }
 
     /// Whether `flight`, which has yet to land `rest`, may put more into the heap.
-    pub fn may_land(&self, flight: &Flight, rest: &Range<u64>) -> bool {
-        self.tiers.may_hold_more(self.file(flight.file)) || self.scheduler.is_waited_for(flight.file, rest)
-    }
-
-    pub fn stall(&mut self, flight: &mut Flight) {
-        self.scheduler.stall(flight);
+    pub fn may_land(&mut self, flight: &mut Flight, rest: &Range<u64>) -> bool {
+        let may_land =
+            self.tiers.may_hold_more(self.file(flight.file)) || self.scheduler.is_waited_for(flight.file, rest);
+        self.scheduler.set_stalled(flight, !may_land);
+        may_land
     }
 
     pub fn land(&mut self, id: FileId, block: u64, content: P, now: Instant) {

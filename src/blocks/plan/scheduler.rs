@@ -42,6 +42,7 @@ pub struct Flight {
     pub blocks: Range<u64>,
     /// Its part of the window, in blocks. A long request counts only for what it can have on the wire.
     share: u64,
+    is_stalled: bool,
     pub is_for_reader: bool,
 }
 
@@ -122,14 +123,20 @@ impl Scheduler {
     }
 
     /// A flight that waits for room takes nothing from the link, so others may use its part of the window.
-    pub fn stall(&mut self, flight: &mut Flight) {
-        self.window_used -= std::mem::take(&mut flight.share);
+    pub fn set_stalled(&mut self, flight: &mut Flight, is_stalled: bool) {
+        match (std::mem::replace(&mut flight.is_stalled, is_stalled), is_stalled) {
+            (false, true) => self.window_used -= flight.share,
+            (true, false) => self.window_used += flight.share,
+            _ => {}
+        }
     }
 
     pub fn end(&mut self, flight: &Flight) {
         self.flights -= 1;
         self.flying_blocks -= flight.blocks.end - flight.blocks.start;
-        self.window_used -= flight.share;
+        if !flight.is_stalled {
+            self.window_used -= flight.share;
+        }
     }
 
     /// `window` is in bytes. `room_for` says how many more blocks of a file there is a place for, or
@@ -158,7 +165,7 @@ impl Scheduler {
     }
 
     fn next_for_reader<P>(&self, files: &Files<P>, now: Instant) -> Option<Flight> {
-        if self.flights >= self.most_flights + self.most_flights / 2 {
+        if self.flights >= self.most_flights + self.most_flights / 4 {
             return None;
         }
         self.waits.values().find_map(|(want, since)| {
@@ -169,7 +176,13 @@ impl Scheduler {
             }
             let run = file.table.first(&[Block::Absent, Block::Lost], &want.blocks)?;
             let blocks = run.start..run.end.min(run.start + READER_REQUEST);
-            Some(Flight { file: want.file, share: blocks.end - blocks.start, blocks, is_for_reader: true })
+            Some(Flight {
+                file: want.file,
+                share: blocks.end - blocks.start,
+                blocks,
+                is_stalled: false,
+                is_for_reader: true,
+            })
         })
     }
 
@@ -221,7 +234,13 @@ impl Scheduler {
         // Ending on an even block keeps the next request's writes aligned to huge pages.
         let end = if size > 1 { (run.start + size) & !1 } else { run.start + 1 };
         let blocks = run.start..end.min(run.end);
-        Flight { file: id, share: usual.min(blocks.end - blocks.start), blocks, is_for_reader: false }
+        Flight {
+            file: id,
+            share: usual.min(blocks.end - blocks.start),
+            blocks,
+            is_stalled: false,
+            is_for_reader: false,
+        }
     }
 
     fn backlog(&self) -> u64 {

@@ -82,14 +82,17 @@ impl Tiers {
         while let Some((to, blocks)) = self.next_move(id, file, scheduler, now) {
             actions.push(self.start(id, file, blocks, Place::Heap, to));
         }
-        let has_outlet = file.disk_takes(now) || self.memory_takes(file, now) || self.goes_to_kernel(file, now);
+        let goes_to_memory = self.memory_takes(file, now) || self.goes_to_kernel(file, now);
+        let has_outlet = goes_to_memory || file.disk_takes(now);
         let is_crowded = !self.may_hold_more(file) || !has_outlet;
-        if !is_crowded || file.has(Role::Keeper) && file.disk_takes(now) {
+        if !is_crowded || goes_to_memory || file.has(Role::Keeper) && file.disk_takes(now) {
             return;
         }
         let is_stale = |since: &Instant| is_hungry(file, now) && now > *since + HUNGER;
         let is_abandoned = !has_outlet && !file.has(Role::User);
-        let mut excess = self.held.saturating_sub(self.limits.heap_blocks + self.limits.heap_blocks / 4);
+        // Waiting readers get their blocks whatever the budget, so something else has to go.
+        let ceiling = self.limits.heap_blocks + self.limits.heap_blocks / 4;
+        let mut excess = if is_hungry(file, now) { self.held.saturating_sub(ceiling) } else { 0 };
         let mut dropped = Vec::new();
         for block in file.idle_in(Block::Held).flatten() {
             let is_useless = file.was_served(block) || is_abandoned || !has_outlet && is_stale(&file.held[&block].0);
