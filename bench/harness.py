@@ -55,11 +55,18 @@ def weightfs(server: Endpoint, *arguments: str) -> str:
 class Mount:
     """A foreground mount of the bucket `models` with an empty cache. `wrapper` goes before the command."""
 
-    def __init__(self, server: Endpoint, *flags: str, log_level: str = "info", wrapper: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self,
+        server: Endpoint,
+        *flags: str,
+        log_level: str = "info",
+        wrapper: tuple[str, ...] = (),
+        program: str = "weightfs",
+    ) -> None:
         self.server, self.path, self.cache, self.log = server, WORK / "mnt", WORK / "cache", WORK / "weightfs.log"
         shutil.rmtree(self.cache, ignore_errors=True)
         self.path.mkdir(parents=True, exist_ok=True)
-        command = [*wrapper, "weightfs", "mount", "s3://models", str(self.path), "-f", f"--cache={self.cache}", *flags]
+        command = [*wrapper, program, "mount", "s3://models", str(self.path), "-f", f"--cache={self.cache}", *flags]
         with open(self.log, "w") as log:
             self.process = subprocess.Popen(command, env={**server.env, "WEIGHTFS_LOG": log_level}, stderr=log)
         while not os.path.ismount(self.path):

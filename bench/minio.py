@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
 """Against MinIO on loopback: saving 4 GB beside s5cmd, and the processor time that a GB costs, with and without TLS."""
 
+import argparse
 import os
 import shutil
 import socket
@@ -13,7 +14,7 @@ from pathlib import Path
 
 from harness import WORK, Endpoint, Mount
 from memory import prime_memory
-from race import ENVIRONMENT
+from race import ENVIRONMENT, RELEASE
 from safetensors.torch import load_file, save_file
 
 ROOT = WORK / "minio"
@@ -56,32 +57,65 @@ def time_save(endpoint: Endpoint, folder: Path, then_upload: bool) -> float:
     return time.perf_counter() - start
 
 
-def processor_seconds_per_gb(endpoint: Endpoint) -> float:
-    with Mount(endpoint, "--prefetch=model") as mount:
+def processor_seconds_per_gb(endpoint: Endpoint, program: str) -> tuple[float, float]:
+    """Of the serving process: when the load ends, and when the disk has everything."""
+    gigabytes = sum(shard.stat().st_size for shard in SHARDS) / 1e9
+    with Mount(endpoint, "--prefetch=model", program=program) as mount:
+        counters = Path(f"/proc/{mount.status()['pid']}/stat")
+
+        def spent() -> float:
+            return sum(map(int, counters.read_text().split()[13:15])) / os.sysconf("SC_CLK_TCK") / gigabytes
+
+        os.sync()
         prime_memory()
         subprocess.run(["cat", *(mount.path / shard.name for shard in SHARDS)], stdout=subprocess.DEVNULL, check=True)
-        fields = Path(f"/proc/{mount.status()['pid']}/stat").read_text().split()
-    return (
-        (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK") / (sum(s.stat().st_size for s in SHARDS) / 1e9)
+        loaded = spent()
+        while mount.status().get("memory", {}).get("is_draining"):
+            time.sleep(0.5)
+        return loaded, spent()
+
+
+def compare_processor_time(endpoint: Endpoint, protocol: str) -> None:
+    runs = [[processor_seconds_per_gb(endpoint, program) for program in ("weightfs", RELEASE)] for _ in range(3)]
+    loaded, drained, release = (
+        statistics.median(run[who][when] for run in runs) for who, when in [(0, 0), (0, 1), (1, 1)]
     )
+    print(f"processor seconds per GB, {protocol}: the release {release:.2f}; this build {loaded:.2f}", end="")
+    print(f" ({loaded / release:.2f} x), and {drained:.2f} with its drain ({drained / release:.2f} x)", flush=True)
+
+
+def compare_saves(endpoint: Endpoint) -> None:
+    copied, mounted = [], []
+    for _ in range(3):
+        (local := ROOT / "local").mkdir()
+        copied.append(time_save(endpoint, local, then_upload=True))
+        shutil.rmtree(local)
+        with Mount(endpoint, "--writable") as mount:
+            mounted.append(time_save(endpoint, mount.path, then_upload=False))
+    print(f"save, then s5cmd {statistics.median(copied):.1f} s; through the mount {statistics.median(mounted):.1f} s")
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--no-saves", action="store_true", help="measure only the processor time")
+    args = parser.parse_args()
     shutil.rmtree(ROOT, ignore_errors=True)
     with minio(has_tls=False) as endpoint:
-        copied, mounted = [], []
-        for _ in range(3):
-            (local := ROOT / "local").mkdir()
-            copied.append(time_save(endpoint, local, then_upload=True))
-            shutil.rmtree(local)
-            with Mount(endpoint, "--writable") as mount:
-                mounted.append(time_save(endpoint, mount.path, then_upload=False))
-        print(
-            f"save, then s5cmd {statistics.median(copied):.1f} s; through the mount {statistics.median(mounted):.1f} s"
-        )
-        print(f"processor seconds per GB fetched, HTTP {processor_seconds_per_gb(endpoint):.2f}", flush=True)
+        if args.no_saves:
+            upload = [
+                "s5cmd",
+                "--endpoint-url",
+                endpoint.url,
+                "cp",
+                f"{SHARDS[0].parent}/*.safetensors",
+                "s3://models/",
+            ]
+            subprocess.run(upload, env=endpoint.env, capture_output=True, check=True)
+        else:
+            compare_saves(endpoint)
+        compare_processor_time(endpoint, "HTTP")
     with minio(has_tls=True) as endpoint:
-        print(f"processor seconds per GB fetched, TLS  {processor_seconds_per_gb(endpoint):.2f}")
+        compare_processor_time(endpoint, "TLS")
     shutil.rmtree(ROOT)
 
 

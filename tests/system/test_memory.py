@@ -155,7 +155,7 @@ def test_the_bound_holds(site):
     root = site.mount("--prefetch=model", "--max-cache-size=0", "--max-borrowed-memory=64")
     for name, digest in shards.items():
         assert md5(root / name) == digest
-        assert site.status()["memory"]["borrowed_bytes"] <= 96 * MIB
+        assert site.status()["memory"]["borrowed_bytes"] <= 64 * MIB
 
 
 def load_past_a_frozen_disk(site, disk, *flags):

@@ -106,7 +106,7 @@ impl Drain {
             self.courteous_since = None;
             return false;
         }
-        let is_memory_short = activity.is_streaming || tiers.limits.has_memory_tier && tiers.memory_spare <= 0;
+        let is_memory_short = activity.is_streaming || tiers.limits.has_memory_tier && tiers.memory_spare < ROOM_AHEAD;
         let since = *self.courteous_since.get_or_insert(now);
         conditions.are_processors_busy && !is_memory_short && !activity.is_closing && now < since + LONGEST_COURTESY
     }

@@ -228,7 +228,7 @@ fn after_any_events_everything_kept_reaches_the_disk_and_everything_is_let_go() 
                 5 => joined.pop().into_iter().for_each(|(file, role)| bench.plan.leave(file, role, bench.now)),
                 6 => bench.plan.set_eager(file, rng.bool()),
                 7 => bench.plan.note_served(file, start * BLOCK_SIZE..want.blocks.end * BLOCK_SIZE),
-                8 => bench.wait(Duration::from_millis(rng.u64(..3000)), rng.i64(-20..40) << 20),
+                8 => bench.wait(Duration::from_millis(rng.u64(..3000)), rng.i64(-20..80) << 20),
                 _ if bench.pending.is_empty() => {}
                 _ => {
                     let action = bench.pending.swap_remove(rng.usize(..bench.pending.len()));

@@ -58,7 +58,9 @@ impl Tiers {
     }
 
     pub fn memory_takes<P>(&self, file: &File<P>, now: Instant) -> bool {
-        file.size > SMALL_FILE && self.memory_spare > 0 && has_passed(file.memory_rests_until, now)
+        // Writes that are under way do not show in a measure yet, and overshooting would cost undrained blocks.
+        let margin = (self.limits.movers as u64 + 1) * STEP * BLOCK_SIZE;
+        file.size > SMALL_FILE && self.memory_spare >= margin as i64 && has_passed(file.memory_rests_until, now)
     }
 
     /// Starts moves for the blocks of `file` that are in the heap, and drops those that have to make room.
