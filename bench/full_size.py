@@ -211,6 +211,11 @@ def run_race(track: race.Track, workload: str, digest: int, args: argparse.Names
         for name in names:
             with watching_shared_memory(shared[name]):
                 rounds[name].append(contest(track, name, workload, args))
+            for kind, run in rounds[name][-1].items():
+                print(
+                    f"  {name}, {kind}: {run.seconds:.1f} s, {run.fetched / 1e9:.2f} GB, {run.memory_mib} MiB",
+                    flush=True,
+                )
     rows = {name: summary(series, digest, args.link_mb) for name, series in rounds.items()}
     ceiling = rows["ceiling"]["cold_seconds"] if "ceiling" in rows else float("nan")
     for name, row in rows.items():

@@ -1,16 +1,16 @@
-//! Buffers for moves. They start at page boundaries, as writes past the page cache must.
+//! Buffers that are used again, so that the kernel need not clear new pages for every block. They start at page
+//! boundaries, as writes past the page cache must.
 
 use std::io;
 use std::sync::Arc;
 
 use memmap2::{Advice, MmapMut};
 use parking_lot::Mutex;
-use weightfs_cache::BLOCK_SIZE;
 
-use super::plan::STEP;
-
-#[derive(Default)]
-pub(super) struct Buffers(Mutex<Vec<MmapMut>>);
+pub(super) struct Buffers {
+    size: usize,
+    unused: Mutex<Vec<MmapMut>>,
+}
 
 /// Goes back to its pool when dropped.
 pub struct Buffer {
@@ -20,13 +20,17 @@ pub struct Buffer {
 }
 
 impl Buffers {
-    /// `length` is at most one step.
+    pub fn new(size: u64) -> Arc<Self> {
+        Arc::new(Self { size: size as usize, unused: Mutex::default() })
+    }
+
+    /// `length` is at most the pool's size.
     pub fn take(self: &Arc<Self>, length: u64) -> io::Result<Buffer> {
-        let pooled = self.0.lock().pop();
+        let pooled = self.unused.lock().pop();
         let memory = match pooled {
             Some(memory) => memory,
             None => {
-                let memory = MmapMut::map_anon((STEP * BLOCK_SIZE) as usize)?;
+                let memory = MmapMut::map_anon(self.size)?;
                 // The kernel pins each page for a write past the page cache, and fewer pages make that cheaper.
                 let _ = memory.advise(Advice::HugePage);
                 memory
@@ -36,7 +40,7 @@ impl Buffers {
     }
 
     pub fn free_unused(&self) {
-        self.0.lock().clear();
+        self.unused.lock().clear();
     }
 }
 
@@ -54,6 +58,6 @@ impl AsMut<[u8]> for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        self.pool.0.lock().extend(self.memory.take());
+        self.pool.unused.lock().extend(self.memory.take());
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use weightfs_cache::BLOCK_SIZE;
 
 use super::Blocks;
@@ -90,7 +91,7 @@ impl Flying {
     async fn download(&mut self, end: u64, claim: Claim) -> Result<()> {
         let bytes = self.copies.bytes_of(&(self.rest.start..end));
         let mut reader = self.blocks.store.read(self.copies.version.clone(), bytes.clone());
-        let (mut block, mut arrived, mut reached) = (Vec::new(), Vec::new(), bytes.start);
+        let (mut filling, mut arrived, mut reached) = (None, Vec::new(), bytes.start);
         let mut progressed = Instant::now();
         loop {
             let silent = || Err(StoreError::new(ErrorKind::Transient, "the store does not answer"));
@@ -105,13 +106,17 @@ impl Flying {
             while !piece.is_empty() {
                 let block_end = (reached + 1).next_multiple_of(BLOCK_SIZE).min(bytes.end);
                 let part = piece.split_to(piece.len().min((block_end - reached) as usize));
-                block.reserve_exact((block_end - reached) as usize);
-                block.extend_from_slice(&part);
+                let mut block = match filling.take() {
+                    Some(block) => block,
+                    None => self.blocks.block_buffers.take(block_end - reached).map_err(no_memory)?,
+                };
+                block.as_mut()[(reached % BLOCK_SIZE) as usize..][..part.len()].copy_from_slice(&part);
                 reached += part.len() as u64;
                 if reached < block_end {
+                    filling = Some(block);
                     break;
                 }
-                arrived.push(Content { bytes: std::mem::take(&mut block).into(), _claim: claim.clone() });
+                arrived.push(Content { bytes: Bytes::from_owner(block), _claim: claim.clone() });
                 // Blocks that land in aligned pairs become huge pages.
                 let is_due = self.flight.is_for_reader || reached % (2 * BLOCK_SIZE) == 0 || reached == bytes.end;
                 if is_due && !self.land(std::mem::take(&mut arrived)).await {
@@ -166,4 +171,8 @@ impl Flying {
         let is_waited_for = || self.blocks.state.lock().plan.is_waited_for(self.copies.id, &self.copies.all_blocks());
         may_pass && (failing_for < self.blocks.settings.read_timeout || is_waited_for())
     }
+}
+
+fn no_memory(error: std::io::Error) -> StoreError {
+    StoreError::new(ErrorKind::Transient, format!("no memory for a block: {error}"))
 }

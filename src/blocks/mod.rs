@@ -26,6 +26,7 @@ use crate::origin::{Store, Version};
 use crate::status::MemoryStatus;
 pub use blob::{Blob, Demand, Joined};
 pub use buffers::Buffer;
+use buffers::Buffers;
 pub use copies::PageCache;
 use copies::{Content, Copies};
 use plan::{Action, FileId, Limits, Plan};
@@ -55,7 +56,8 @@ pub struct Blocks {
     pub settings: Settings,
     pub proofs: proofs::Proofs,
     state: Mutex<State>,
-    buffers: Arc<buffers::Buffers>,
+    block_buffers: Arc<Buffers>,
+    step_buffers: Arc<Buffers>,
     /// Fires when a move or an ending is over, and so the heap or the drain may have room.
     moved: Notify,
     watch: watch::Watch,
@@ -85,7 +87,8 @@ impl Blocks {
             settings,
             proofs: proofs::Proofs::default(),
             state: Mutex::new(State { plan: Plan::new(limits), ids: HashMap::new(), copies: HashMap::new() }),
-            buffers: Arc::default(),
+            block_buffers: Buffers::new(BLOCK_SIZE),
+            step_buffers: Buffers::new(plan::STEP * BLOCK_SIZE),
             moved: Notify::new(),
             watch: watch::Watch::new(),
             checks_in_open: Arc::new(Semaphore::new(1)),

@@ -115,7 +115,7 @@ impl Blocks {
 
     fn read_step(self: &Arc<Self>, copies: &Copies, order: &Move) -> Result<Buffer, Moved> {
         let (blocks, bytes) = (&order.blocks, copies.bytes_of(&order.blocks));
-        let mut buffer = self.buffers.take(bytes.end - bytes.start).map_err(|_| Moved::Refused)?;
+        let mut buffer = self.step_buffers.take(bytes.end - bytes.start).map_err(|_| Moved::Refused)?;
         if order.from == Place::Kernel {
             let pages = copies.pages.lock().clone();
             let read = pages.and_then(|pages| pages.read_back(bytes.start, buffer, order.to == Place::Memory));

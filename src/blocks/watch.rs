@@ -117,12 +117,16 @@ impl Blocks {
 
     fn tick(self: &Arc<Self>) {
         let (room, borrowed) = (self.room(), self.settings.memory.as_ref().map_or(0, MemoryTier::used_bytes));
-        let (is_empty, is_at_work) = self.update(|plan, now| {
+        let (is_empty, is_idle, is_draining) = self.update(|plan, now| {
             plan.tick(self.memory_spare(&room, borrowed), room.available + borrowed);
-            (plan.is_empty(), !plan.is_idle() || plan.is_draining(now))
+            (plan.is_empty(), plan.is_idle(), plan.is_draining(now))
         });
+        let is_at_work = !is_idle || is_draining;
         if !is_at_work {
-            self.buffers.free_unused();
+            self.step_buffers.free_unused();
+        }
+        if is_idle {
+            self.block_buffers.free_unused();
         }
         // Flights that wait for room, and the last drain, look again.
         self.moved.notify_waiters();

@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -129,8 +130,13 @@ fn start(Job { config, auto_unmount, metrics_address }: Job) -> anyhow::Result<(
     if let Some((listener, mounted)) = listener.zip(mounts::at(&path)) {
         metrics::serve(listener, move || control::status(&mounted).into_iter().collect())?;
     }
+    let device = supervisor.connection.device.try_clone()?;
     std::thread::spawn(move || {
         while signals.wait().is_ok() {
+            if kernel::has_ended(device.as_fd()) {
+                tracing::warn!("stopping now; what the cache disk does not have yet will be fetched again");
+                std::process::exit(0);
+            }
             tracing::info!("unmounting; files that are open go on working until they are closed");
             detach(&path, &number).unwrap_or_else(|error| tracing::error!("{error:#}"));
         }

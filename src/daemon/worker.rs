@@ -76,9 +76,19 @@ fn serve(channel: &Arc<Channel>) -> anyhow::Result<()> {
         runtime.spawn(warm_root(blocks));
     }
     let (fs, its_fs, channel) = (session.fs.clone(), session.fs.clone(), channel.clone());
-    std::thread::Builder::new().name("orders".into()).spawn(move || obey(&channel, &its_fs, &config, restarts))?;
+    let orders = std::thread::Builder::new().name("orders".into());
+    let orders = orders.spawn(move || obey(&channel, &its_fs, &config, restarts))?;
     session.run()?;
-    runtime.block_on(runtime.spawn(async move { fs.shut_down().await }))?;
+    let its_fs = fs.clone();
+    runtime.block_on(runtime.spawn(async move { its_fs.shut_down().await }))?;
+    // The drain can take minutes, so it ends with the supervisor, which a user can stop.
+    let supervisor_ends = runtime.spawn_blocking(move || orders.join());
+    runtime.block_on(async {
+        tokio::select! {
+            () = fs.drain() => {}
+            _ = supervisor_ends => {}
+        }
+    });
     Ok(())
 }
 

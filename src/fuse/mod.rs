@@ -190,7 +190,7 @@ impl Fs {
         !self.pending.lock().is_empty()
     }
 
-    /// Finishes the saves that were closed just before the mount went away, and then the drain.
+    /// Finishes the saves that were closed just before the mount went away.
     pub async fn shut_down(self: &Arc<Self>) {
         self.tasks.close();
         let has_saves = || !self.uploads.all().is_empty();
@@ -203,6 +203,10 @@ impl Fs {
         self.uploads.close();
         self.open_files.lock().clear();
         self.loads.shut_down();
+    }
+
+    /// Returns once the cache disk has what is left in memory. Call it after [`Self::shut_down`].
+    pub async fn drain(&self) {
         let undrained = self.blocks.memory_status().undrained_bytes;
         if undrained > 0 {
             tracing::info!("writing {} from memory to the cache disk before this process ends", text::size(undrained));

@@ -27,6 +27,8 @@ pub struct RangeReader {
     stride_start: (Instant, u64),
     /// When the caller was last given bytes. The time that it takes over them is no fault of the store.
     handed_over: Option<Instant>,
+    /// The link's, as of the start of the stride.
+    patience: Duration,
     hedges_in_a_row: u32,
     backoff: Backoff,
     not_before: Instant,
@@ -51,8 +53,7 @@ impl RangeReader {
                 tokio::time::sleep_until(self.not_before).await;
                 self.start_attempt();
             }
-            let patience =
-                (self.store.link.patience() * (1 << self.hedges_in_a_row.min(5))).min(Duration::from_secs(15));
+            let patience = (self.patience * (1 << self.hedges_in_a_row.min(5))).min(Duration::from_secs(15));
             let deadline = self.stride_start.0 + patience;
             let Ok((index, piece)) = tokio::time::timeout_at(deadline, first_piece(&mut self.attempts)).await else {
                 self.hedge();
@@ -99,6 +100,7 @@ impl RangeReader {
             self.store.link.note_stride(pace, std::time::Instant::now());
             self.attempts = vec![self.attempts.swap_remove(index)];
             self.stride_start = (Instant::now(), self.rest.start);
+            self.patience = self.store.link.patience();
             (self.hedges_in_a_row, self.backoff) = (0, Backoff::default());
         }
         Some(bytes)
@@ -151,6 +153,7 @@ impl Store {
             rest: range,
             attempts: Vec::new(),
             handed_over: None,
+            patience: self.link.patience(),
             hedges_in_a_row: 0,
             backoff: Backoff::default(),
             not_before: now - Duration::from_millis(2),

@@ -185,12 +185,13 @@ impl<P: Clone> Plan<P> {
     /// What to do now. Call it after every event.
     pub fn actions(&mut self, now: Instant) -> Vec<Action<P>> {
         let mut actions = Vec::new();
+        self.tiers.are_processors_busy = self.conditions.are_processors_busy;
         self.holding.retain(|id| {
             let Some(file) = self.files.get_mut(id) else { return false };
             self.tiers.place(*id, file, &self.scheduler, now, &mut actions);
             !file.held.is_empty()
         });
-        let room_for = |files: &Files<P>, id| self.tiers.room_for(&files[&id], &self.conditions, now);
+        let room_for = |files: &Files<P>, id| self.tiers.room_for(&files[&id], now);
         while let Some(flight) = self.scheduler.next(&mut self.files, self.conditions.window, now, room_for) {
             actions.push(Action::Fetch(flight));
         }

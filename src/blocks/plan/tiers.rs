@@ -8,13 +8,13 @@ use weightfs_cache::BLOCK_SIZE;
 use super::file::{File, Role, has_passed};
 use super::scheduler::Scheduler;
 use super::table::Block;
-use super::{Action, Conditions, FileId, Limits, Move, Place};
+use super::{Action, FileId, Limits, Move, Place};
 
 /// Files up to this size go straight to the disk. The kernel's allowance of dirty pages has room for them.
 pub const SMALL_FILE: u64 = 4 * BLOCK_SIZE;
 /// Blocks in one move.
 pub const STEP: u64 = 8;
-/// Writes to one file take turns in the kernel. A second one can checksum its bytes meanwhile.
+/// Writes to one file take turns in the kernel. A second one can checksum its bytes meanwhile, or spin.
 const WRITES_TO_A_FILE: u32 = 2;
 /// A reader that has waited this recently is being held up, and one that has not can leave blocks to a slow disk.
 const HUNGER: Duration = Duration::from_secs(1);
@@ -26,6 +26,8 @@ pub struct Tiers {
     pub memory_spare: i64,
     /// Blocks in the heap, over all files.
     pub held: u64,
+    /// Less than one is idle.
+    pub are_processors_busy: bool,
     pub pushes: usize,
     pub memory_writes: usize,
     pub disk_writes: usize,
@@ -33,15 +35,23 @@ pub struct Tiers {
 
 impl Tiers {
     pub fn new(limits: Limits) -> Self {
-        Self { limits, memory_spare: 0, held: 0, pushes: 0, memory_writes: 0, disk_writes: 0 }
+        Self {
+            limits,
+            memory_spare: 0,
+            held: 0,
+            are_processors_busy: true,
+            pushes: 0,
+            memory_writes: 0,
+            disk_writes: 0,
+        }
     }
 
     /// How many more blocks of `file` may be asked for. `None` if no other file should have any either.
-    pub fn room_for<P>(&self, file: &File<P>, conditions: &Conditions, now: Instant) -> Option<u64> {
+    pub fn room_for<P>(&self, file: &File<P>, now: Instant) -> Option<u64> {
         let goes_to_memory = self.goes_to_kernel(file, now) || self.memory_takes(file, now);
         if !self.may_hold_more(file) {
             // A later file would take the very processor time that this one lacks.
-            (!(goes_to_memory && conditions.are_processors_busy)).then_some(0)
+            (!(goes_to_memory && self.are_processors_busy)).then_some(0)
         } else if goes_to_memory || file.disk_takes(now) {
             Some(u64::MAX)
         } else {
@@ -154,7 +164,8 @@ impl Tiers {
     }
 
     pub fn can_write_memory<P>(&self, file: &File<P>) -> bool {
-        self.memory_writes < self.limits.movers && file.memory_writes < WRITES_TO_A_FILE
+        let most = if self.are_processors_busy { 1 } else { WRITES_TO_A_FILE };
+        self.memory_writes < self.limits.movers && file.memory_writes < most
     }
 
     fn next_move<P>(
