@@ -112,12 +112,14 @@ impl Blob {
         self.look(|file| file.table.first(&MISSING, &blocks_of(bytes)).is_some())
     }
 
-    /// The offset from which everything up to `offset` has arrived.
+    /// The offset from which everything up to `offset` has arrived, and may have been read without our seeing it.
     pub fn arrived_from(&self, offset: u64) -> u64 {
         let before = 0..offset / BLOCK_SIZE;
-        let end_of_last =
-            |file: &File<Content>, state| file.table.runs(state, &before).next_back().map_or(0, |run| run.end);
-        self.look(|file| end_of_last(file, Block::Absent).max(end_of_last(file, Block::Flying))) * BLOCK_SIZE
+        let last_end = |file: &File<Content>| {
+            let states = [Block::Absent, Block::Flying, Block::Borrowed].into_iter();
+            states.filter_map(|state| file.table.runs(state, &before).next_back()).map(|run| run.end).max()
+        };
+        self.look(last_end).unwrap_or(0) * BLOCK_SIZE
     }
 
     pub fn is_wanted(&self) -> bool {

@@ -10,7 +10,7 @@ use super::streams::Streams;
 use crate::blocks::Priority;
 
 const MIB: u64 = 1 << 20;
-/// What follows a lone read. A loader that only touches each tensor's first page must not pull in much.
+/// Pushing a block hides the reads of the rest of it, so a run's next read can come this much later.
 const FIRST_STRIDE: u64 = 4 * MIB;
 /// The lead over what a run has read. A reader that is faster than the link reaches its speed in a few round trips.
 const GROWTH: u64 = 16;
@@ -21,8 +21,8 @@ pub(super) struct Lead {
     most: u64,
     slack: u64,
     shards: Vec<Range<u64>>,
-    /// Wanted, and too far from any reader.
-    parked: RangeSet<u64>,
+    wanted: RangeSet<u64>,
+    /// Near enough to a reader.
     allowed: RangeSet<u64>,
     streams: Streams,
 }
@@ -34,8 +34,8 @@ impl Lead {
             end += size;
             end - size..end
         });
-        let (parked, allowed, streams) = Default::default();
-        Self { most: most.max(FIRST_STRIDE), slack, shards: shards.collect(), parked, allowed, streams }
+        let (wanted, allowed, streams) = Default::default();
+        Self { most: most.max(FIRST_STRIDE), slack, shards: shards.collect(), wanted, allowed, streams }
     }
 
     /// Returns the parts of `fetch` that may go now, and keeps the rest.
@@ -43,31 +43,51 @@ impl Lead {
         let Some(bytes) = self.offsets(fetch.shard, &fetch.bytes).filter(|_| fetch.priority != Priority::Urgent) else {
             return vec![fetch];
         };
-        self.parked.extend(self.allowed.gaps(&bytes));
+        self.wanted.insert(bytes.clone());
         within(&self.allowed, &bytes).flat_map(|run| self.fetches(run, fetch.priority)).collect()
     }
 
     /// Returns what a read sets free. Everything from `arrived_from` in its shard up to the read has arrived.
-    pub fn read(&mut self, shard: usize, bytes: &Range<u64>, arrived_from: u64) -> Vec<Fetch> {
+    pub fn read(&mut self, shard: usize, bytes: &Range<u64>, missed: bool, arrived_from: u64) -> Vec<Fetch> {
         let Some(bytes) = self.offsets(shard, bytes) else { return Vec::new() };
         let arrived_from = if arrived_from == 0 { 0 } else { self.shards[shard].start + arrived_from };
         let stream = self.streams.note(&bytes, self.slack, arrived_from);
-        let is_lone = stream.length <= 2 * self.slack;
-        let reach = stream.end + if is_lone { FIRST_STRIDE } else { (stream.length * GROWTH).min(self.most) };
-        // Whole strides keep requests long.
-        if !is_lone && reach < stream.requested_to + FIRST_STRIDE {
+        // A loader that only touches each tensor's first page must not pull in more.
+        if stream.length <= 2 * self.slack {
+            stream.requested_to = stream.end + FIRST_STRIDE;
             return Vec::new();
         }
-        stream.requested_to = reach;
-        let freed =
-            within(&self.parked, &(bytes.start..reach)).flat_map(|run| self.fetches(run, Priority::Soon)).collect();
-        self.parked.remove(bytes.start..reach);
-        self.allowed.insert(bytes.start..reach);
+        let reach = stream.end + (stream.length * GROWTH).min(self.most);
+        // Whole strides keep requests long.
+        let stride = FIRST_STRIDE.max((reach - stream.end) / 8);
+        let is_due = reach >= stream.requested_to + stride;
+        if is_due {
+            stream.requested_to = reach;
+        }
+        let mut freed = Vec::new();
+        if missed {
+            // The kernel may have dropped what was fetched for this reader.
+            let near = bytes.start..bytes.start + (reach - bytes.start) / 2;
+            for run in within(&self.allowed, &near) {
+                freed.extend(self.wanted_in(run, Priority::Urgent));
+            }
+        }
+        if is_due {
+            for run in self.allowed.gaps(&(bytes.start..reach)) {
+                freed.extend(self.wanted_in(run, Priority::Soon));
+            }
+            self.allowed.insert(bytes.start..reach);
+        }
         freed
     }
 
-    pub fn parked(&self) -> impl Iterator<Item = Fetch> {
-        self.parked.iter().flat_map(|run| self.fetches(run.clone(), Priority::Guess))
+    /// What is wanted, and too far from any reader.
+    pub fn parked(&self) -> Vec<Fetch> {
+        self.allowed.gaps(&(0..u64::MAX)).flat_map(|run| self.wanted_in(run, Priority::Guess)).collect()
+    }
+
+    fn wanted_in(&self, bytes: Range<u64>, priority: Priority) -> impl Iterator<Item = Fetch> {
+        within(&self.wanted, &bytes).flat_map(move |run| self.fetches(run, priority))
     }
 
     /// `None` for a shard whose size was not known in time.

@@ -22,8 +22,9 @@ const SETTLED: Duration = Duration::from_secs(1);
 const PAUSE: Duration = Duration::from_secs(10);
 /// A loader that has read nothing for this long has mapped its model lazily.
 const LAZY: Duration = Duration::from_secs(5);
-/// The kernel keeps at least an eighth of the page cache for pages that have not been read yet.
-const LEAD_SHARE: u64 = 8;
+/// The kernel evicts from the pages that have not been used twice, and lets those shrink to about an eighth of a small
+/// page cache. They include what the loader has just read, so the lead must stay well below that.
+const LEAD_SHARE: u64 = 20;
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Step {
@@ -172,7 +173,7 @@ impl Load {
             self.steps.push(Step::Resume);
         }
         if let Some(lead) = &mut self.lead {
-            self.steps.extend(lead.read(index, &bytes, arrived_from).into_iter().map(Step::Fetch));
+            self.steps.extend(lead.read(index, &bytes, missed, arrived_from).into_iter().map(Step::Fetch));
         }
         self.planner.read(index, bytes, missed);
     }

@@ -187,10 +187,10 @@ fn the_lead_is_bounded_whether_reads_are_seen_or_hidden_by_pushes() {
                     rig.read(shard, at..at + MIB, missed, 0);
                 }
                 (consumed, misses) = (consumed + MIB, misses + u64::from(missed));
-                assert!(rig.bytes() <= consumed + GIB / 2 + 16 * MIB, "at {at} of shard {shard}");
+                assert!(rig.bytes() <= consumed + 4 * GIB / 20 + 16 * MIB, "at {at} of shard {shard}");
             }
         }
-        assert!(misses < if is_pushed { 50 } else { 3 }, "{misses} misses");
+        assert!(misses < if is_pushed { 120 } else { 5 }, "{misses} misses");
     }
 }
 
@@ -202,7 +202,7 @@ fn touching_every_tensor_of_a_model_larger_than_memory_fetches_little() {
     rig.load.describe(0, 50 * GIB, Some(tensors));
     rig.open(0);
     starts.for_each(|at| rig.read(0, at..at + MIB, true, at));
-    assert!(rig.load.is_whole(0) && rig.bytes() < 5 * GIB / 2, "{}", rig.bytes());
+    assert!(rig.load.is_whole(0) && rig.bytes() < GIB, "{}", rig.bytes());
 }
 
 #[test]
