@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use memmap2::{Advice, MmapOptions};
 use nix::fcntl::{FallocateFlags, PosixFadviseAdvice, fallocate, posix_fadvise};
 
 use crate::lock::{self, Mode};
@@ -153,6 +154,9 @@ impl Object {
     fn check_blocks(&self, pages: Pages) -> Result<u64> {
         let bad = AtomicU64::new(0);
         self.for_each_stretch(|blocks, buffer| {
+            if pages == Pages::Keep && self.is_complete() {
+                self.read_into_huge_pages(&blocks);
+            }
             for block in blocks.clone().filter(|&block| self.has(block)) {
                 match self.read(self.byte_range(&(block..block + 1)), buffer) {
                     Ok(_) => {}
@@ -167,6 +171,16 @@ impl Object {
             Ok(())
         })?;
         Ok(bad.into_inner())
+    }
+
+    /// Plain reads would fill the page cache with smaller pages, which take twice as long to map. It is only advice,
+    /// and nothing is read through the mapping.
+    fn read_into_huge_pages(&self, blocks: &Range<u64>) {
+        let bytes = self.byte_range(blocks);
+        let length = (bytes.end - bytes.start) as usize;
+        if let Ok(mapping) = MmapOptions::new().offset(bytes.start).len(length).map_raw_read_only(&self.data) {
+            let _ = mapping.advise(Advice::HugePage).and_then(|()| mapping.advise(Advice::PopulateRead));
+        }
     }
 
     /// Shares the object out over the processors. Each has a buffer of its own.

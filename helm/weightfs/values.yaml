@@ -8,7 +8,7 @@ imagePullSecrets: []
 
 driverName: csi.weightfs.io
 kubeletDirectory: /var/lib/kubelet
-# On the node, and in memory: it holds the keeper's socket and the volumes' credentials.
+# On the node, and in memory: it holds the keeper's socket, the volumes' credentials and the count of borrowed memory.
 runDirectory: /run/weightfs
 
 cache:

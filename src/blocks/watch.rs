@@ -15,6 +15,8 @@ const LONGEST_TICK: Duration = Duration::from_millis(100);
 /// Bytes a second that one processor can allocate, with room to spare.
 const FASTEST_ALLOCATION: f64 = 20e9;
 const PROCESSOR_SAMPLE: Duration = Duration::from_millis(250);
+/// The drain takes about one, and a load needs another for its bursts.
+const SPARE_PROCESSORS: f64 = 2.0;
 const ORPHAN_SEARCH: Duration = Duration::from_secs(5);
 
 pub(super) struct Watch {
@@ -74,7 +76,7 @@ impl Blocks {
                 blocks.watch.sleep();
                 if sample.0.elapsed() >= PROCESSOR_SAMPLE {
                     let (since, idle_before) = std::mem::replace(&mut sample, (Instant::now(), idle_seconds()));
-                    let is_busy = sample.1 - idle_before < since.elapsed().as_secs_f64();
+                    let is_busy = sample.1 - idle_before < SPARE_PROCESSORS * since.elapsed().as_secs_f64();
                     blocks.state.lock().plan.conditions.are_processors_busy = is_busy;
                 }
                 blocks.tick();

@@ -56,8 +56,8 @@ impl MountPages {
     pub fn start(device: &OwnedFd, mount_point: &Path, device_number: &str) -> io::Result<Arc<Self>> {
         let threads = std::thread::available_parallelism().map_or(2, |cores| (cores.get() / 2).clamp(2, 32));
         Ok(Arc::new(Self {
-            pushers: SideThreads::start("push", threads, device)?,
-            readers: SideThreads::start("read-back", threads.min(8), device)?,
+            pushers: SideThreads::start("push", threads, device.try_clone()?)?,
+            readers: SideThreads::start("read-back", threads.min(8), File::open("/dev/null")?.into())?,
             mount_point: mount_point.to_owned(),
             device_number: device_number.to_owned(),
             secret: format!(".weightfs-{:032x}-", fastrand::u128(..)),
@@ -153,7 +153,7 @@ impl PageCache for NodePages {
 
     fn drop_all(&self) {
         let message = [arguments([self.node, 0, 0])];
-        self.mount.readers.run(move |device| notify(device, NOTIFY_INVALIDATE_INODE, &message));
+        self.mount.pushers.run(move |device| notify(device, NOTIFY_INVALIDATE_INODE, &message));
     }
 
     fn hold_mount(&self) -> Option<Arc<dyn Any + Send + Sync>> {

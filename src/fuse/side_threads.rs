@@ -2,8 +2,8 @@
 //!
 //! Such a call may wait unkillably for a request that only we can answer. If this process is killed then, its
 //! descriptors must close all the same: that is what starts the successor that answers. So these threads have
-//! descriptor tables of their own, and the work that they are given must use no descriptor but the FUSE device and
-//! those that it opens. That rules out logging, and waking a task.
+//! descriptor tables of their own, and the work that they are given must use no descriptor but the one that they
+//! keep and those that it opens. That rules out logging, and waking a task.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -18,16 +18,17 @@ type Job = Box<dyn FnOnce(&OwnedFd) + Send>;
 pub(super) struct SideThreads(mpsc::Sender<Job>);
 
 impl SideThreads {
-    pub fn start(name: &str, count: usize, device: &OwnedFd) -> io::Result<Self> {
+    /// A thread that keeps the FUSE device also keeps the connection from ending, should there be no successor.
+    pub fn start(name: &str, count: usize, kept: OwnedFd) -> io::Result<Self> {
         let (jobs, queue) = mpsc::channel::<Job>();
-        let (queue, device) = (Arc::new(Mutex::new(queue)), Arc::new(device.try_clone()?));
+        let (queue, kept) = (Arc::new(Mutex::new(queue)), Arc::new(kept));
         for _ in 0..count {
-            let (queue, device) = (queue.clone(), device.clone());
+            let (queue, kept) = (queue.clone(), kept.clone());
             std::thread::Builder::new().name(name.into()).spawn(move || {
-                let is_isolated = sys::isolate_descriptors(device.as_fd()).is_ok();
+                let is_isolated = sys::isolate_descriptors(kept.as_fd()).is_ok();
                 while let Ok(job) = { queue.lock().recv() } {
                     if is_isolated {
-                        job(&device);
+                        job(&kept);
                     }
                 }
             })?;
@@ -38,7 +39,7 @@ impl SideThreads {
     /// Blocks until `work` has run. Gives `None` on a kernel that cannot give a thread a table of its own.
     pub fn run<T: Send + 'static>(&self, work: impl FnOnce(&OwnedFd) -> T + Send + 'static) -> Option<T> {
         let (sender, outcome) = mpsc::sync_channel(1);
-        self.0.send(Box::new(move |device| drop(sender.send(work(device))))).ok()?;
+        self.0.send(Box::new(move |kept| drop(sender.send(work(kept))))).ok()?;
         outcome.recv().ok()
     }
 }

@@ -150,6 +150,16 @@ def test_no_memory_is_left_behind(site, ending):
     until("the memory freed", lambda: shared_mib() < before + 32)
 
 
+def test_threads_that_read_the_mount_do_not_keep_its_connection_open(site):
+    """If they did, one that was waiting for an answer when both processes were killed would wait for ever."""
+    site.mount()
+    threads = Path(f"/proc/{site.status()['pid']}/task").iterdir()
+    readers = [thread for thread in threads if (thread / "comm").read_text() == "read-back\n"]
+    assert readers and {str(link.readlink()) for thread in readers for link in (thread / "fd").iterdir()} == {
+        "/dev/null"
+    }
+
+
 def test_the_bound_holds(site):
     shards = put_shards(site, 2, 128)
     root = site.mount("--prefetch=model", "--max-cache-size=0", "--max-borrowed-memory=64")

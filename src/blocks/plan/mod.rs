@@ -1,8 +1,10 @@
 //! Every decision about blocks: what to fetch, where to put it, and when to move it on. Events come in, and
 //! [`Action`]s go out. Nothing here does I/O or reads a clock, so tests can run it on any machine they like.
 
+mod action;
 mod drain;
 mod file;
+mod limits;
 mod scheduler;
 mod table;
 #[cfg(test)]
@@ -16,17 +18,17 @@ use std::time::{Duration, Instant};
 use weightfs_cache::BLOCK_SIZE;
 
 use crate::origin::StoreError;
+pub use action::{Action, Move, Moved, Place};
 use drain::{Activity, Drain};
 pub use file::{Ending, File, Role};
 use file::{Failure, has_passed};
+pub use limits::{Conditions, Limits};
 use scheduler::Scheduler;
 pub use scheduler::{Flight, Priority, Want};
 pub use table::Block;
 use tiers::Tiers;
 pub use tiers::{SMALL_FILE, STEP};
 
-/// What one connection can hold: the SDK's buffer and a pair of blocks.
-const MEMORY_PER_FLIGHT: u64 = 5 << 19;
 /// For how long after an open a loader is taken to be at work, though passthrough hides its reads.
 const AFTER_AN_OPEN: Duration = Duration::from_secs(2);
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
@@ -40,111 +42,6 @@ pub type FileId = u64;
 /// A demand, or one waiting read.
 pub type Owner = u64;
 type Files<P> = BTreeMap<FileId, File<P>>;
-
-#[derive(Clone, Copy)]
-pub struct Limits {
-    pub most_flights: usize,
-    /// Bytes a second, for guesses.
-    pub rate_limit: Option<f64>,
-    pub heap_blocks: u64,
-    /// Copies into one kind of memory that run at once.
-    pub movers: usize,
-    /// Writes of the drain that run at once.
-    pub drains: usize,
-    pub has_memory_tier: bool,
-}
-
-impl Limits {
-    /// Gives half of `memory_target` to connections, and less than half to held blocks and the buffers of moves.
-    pub fn new(memory_target: u64, cores: usize, rate_limit: Option<f64>, has_memory_tier: bool) -> Self {
-        Self {
-            most_flights: (memory_target / 2 / MEMORY_PER_FLIGHT).clamp(4, 1024) as usize,
-            rate_limit,
-            heap_blocks: memory_target / 16 * 3 / BLOCK_SIZE,
-            movers: (cores / 2).clamp(2, 32),
-            drains: ((memory_target / 16 / (STEP * BLOCK_SIZE)) as usize).clamp(1, 16),
-            has_memory_tier,
-        }
-    }
-}
-
-/// What has been measured lately.
-#[derive(Clone, Copy, Default)]
-pub struct Conditions {
-    /// Bytes to keep requested.
-    pub window: u64,
-    /// Less than one is idle.
-    pub are_processors_busy: bool,
-    pub has_passthrough: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Place {
-    Heap,
-    /// The mount's page cache.
-    Kernel,
-    Memory,
-    Disk,
-}
-
-#[derive(Clone, Debug)]
-pub struct Move {
-    pub file: FileId,
-    pub blocks: Range<u64>,
-    pub from: Place,
-    pub to: Place,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Moved {
-    Done,
-    /// The kernel no longer has these blocks, which include the first of the move's.
-    Evicted(Vec<Range<u64>>),
-    /// The source no longer has them.
-    Gone,
-    /// Another process is writing them.
-    Claimed,
-    Refused,
-    /// They were pushed, but the memory tier has to keep its copy.
-    Copied,
-}
-
-#[derive(Debug)]
-pub enum Action<P> {
-    Fetch(Flight),
-    /// Comes with the blocks' content if they are in the heap.
-    Move(Move, Vec<P>),
-    /// Find out which pushed blocks the kernel still has.
-    Survey(FileId),
-    /// Free these blocks of the memory tier.
-    Thin(FileId, Vec<Range<u64>>),
-    /// Remove the file from the memory tier, unless something has it open or mapped.
-    Discard(FileId),
-    /// Seal and flush the file on the disk, and hand over to it from the copies in memory.
-    End {
-        file: FileId,
-        is_open: bool,
-        was_pushed: bool,
-        is_closing: bool,
-    },
-    LetMountGo(FileId),
-    /// Nobody uses the file and it has nothing to drain, so let the cache evict it. `is_final` if the plan has
-    /// forgotten it.
-    Close {
-        file: FileId,
-        is_final: bool,
-    },
-}
-
-impl<P> Action<P> {
-    pub fn file(&self) -> FileId {
-        match self {
-            Self::Fetch(Flight { file, .. }) | Self::Move(Move { file, .. }, _) => *file,
-            Self::Survey(file) | Self::Thin(file, _) | Self::Discard(file) | Self::LetMountGo(file) => *file,
-            Self::End { file, .. } | Self::Close { file, .. } => *file,
-        }
-    }
-}
 
 /// `P` is a held block's content.
 pub struct Plan<P> {

@@ -26,7 +26,6 @@ pub struct Tiers {
     pub memory_spare: i64,
     /// Blocks in the heap, over all files.
     pub held: u64,
-    /// Less than one is idle.
     pub are_processors_busy: bool,
     pub pushes: usize,
     pub memory_writes: usize,
