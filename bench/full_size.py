@@ -61,7 +61,8 @@ def write_model(folder: Path, shard_bytes: float) -> Places:
             shards.append([])
         shards[-1].append(name)
     CONFIG.save_pretrained(folder)
-    places, weight_map = {}, {}
+    places: Places = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
         header: dict[str, object] = {"__metadata__": {"format": "pt"}}

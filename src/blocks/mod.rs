@@ -166,6 +166,9 @@ impl Blocks {
         let mut state = self.state.lock();
         let (key, now) = ((name.clone(), version.size), Instant::now());
         let id = *state.ids.entry(key).or_insert_with(|| self.new_id());
+        if state.plan.is_empty() {
+            self.watch.wake_at(now);
+        }
         if !state.copies.contains_key(&id) {
             state.plan.add(id, version.size, now);
             let memory = self.settings.memory.as_ref().ok().map(|tier| tier.cache.clone());

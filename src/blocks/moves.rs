@@ -197,7 +197,7 @@ impl Blocks {
             Ok(()) => {}
             Err(Error::Io(error)) => {
                 tracing::warn!(path = copies.version.path, "cannot make the cached copy durable: {error}");
-                // A failed sync has removed the object.
+                // A failed sync has removed the object. Fetching it again at once would only repeat that.
                 copies.disk.close();
                 return Some(Ending::Unsealed);
             }

@@ -12,6 +12,8 @@ use crate::memory::{MemoryTier, Room};
 /// The kernel announces no shortage before it kills, so memory is looked at more often as the room shrinks.
 const SHORTEST_TICK: Duration = Duration::from_millis(10);
 const LONGEST_TICK: Duration = Duration::from_millis(100);
+/// With no file in use, there is nothing to decide.
+const IDLE_TICK: Duration = Duration::from_secs(2);
 /// Bytes a second that one processor can allocate, with room to spare.
 const FASTEST_ALLOCATION: f64 = 20e9;
 const PROCESSOR_SAMPLE: Duration = Duration::from_millis(250);
@@ -56,7 +58,7 @@ impl Watch {
             let until = *next_tick;
             self.has_moved_up.wait_until(&mut next_tick, until);
         }
-        *next_tick = Instant::now() + LONGEST_TICK;
+        *next_tick = Instant::now() + IDLE_TICK;
     }
 }
 
@@ -132,9 +134,12 @@ impl Blocks {
         }
         // Flights that wait for room, and the last drain, look again.
         self.moved.notify_waiters();
-        if self.settings.memory.is_ok() && !is_empty && (is_at_work || borrowed > super::SMALL_FILE) {
-            let to_exhaustion = room.spare.max(0) as f64 / (FASTEST_ALLOCATION * self.settings.cores as f64);
-            self.watch.wake_at(Instant::now() + Duration::from_secs_f64(to_exhaustion).max(SHORTEST_TICK));
+        if is_empty {
+            return;
         }
+        let is_exposed = self.settings.memory.is_ok() && (is_at_work || borrowed > super::SMALL_FILE);
+        let to_exhaustion = room.spare.max(0) as f64 / (FASTEST_ALLOCATION * self.settings.cores as f64);
+        let pause = if is_exposed { Duration::from_secs_f64(to_exhaustion) } else { LONGEST_TICK };
+        self.watch.wake_at(Instant::now() + pause.clamp(SHORTEST_TICK, LONGEST_TICK));
     }
 }

@@ -72,6 +72,29 @@ def test_a_disk_that_fails_under_an_open_file_costs_a_refetch(site, disk):
     assert (site.path / "a").read_bytes() == data
 
 
+def preload(site, monkeypatch, source):
+    library = site.path.parent / "preload.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=source, text=True, check=True)
+    monkeypatch.setenv("LD_PRELOAD", str(library))
+
+
+def test_a_file_whose_sync_fails_is_not_vouched_for(site, monkeypatch):
+    site.put("a", os.urandom(8 * MIB))
+    preload(site, monkeypatch, "#include <errno.h>\nint fdatasync(int fd) { errno = EIO; return -1; }")
+    with pytest.raises(subprocess.CalledProcessError):
+        site.weightfs("warm", f"s3://models/{site.prefix}")
+    assert all(path.read_bytes()[32:88] == bytes(56) for path in site.cache.rglob("*.map"))
+
+
+def test_the_limit_holds_where_fallocate_does_nothing_as_on_zfs(site, monkeypatch):
+    objects = [site.put(str(number), os.urandom(8 * MIB)) for number in range(8)]
+    preload(site, monkeypatch, "int fallocate() { return 0; } int fallocate64() { return 0; }")
+    root = site.mount("--max-cache-size=20")
+    assert [(root / str(number)).read_bytes() for number in range(8)] == objects
+    site.weightfs("unmount", root)
+    assert 8 * MIB <= sum(path.stat().st_blocks * 512 for path in site.cache.rglob("*.data")) <= 20 * MIB
+
+
 def test_a_cache_of_100000_objects_is_not_read_before_mounting(site):
     site.mount()
     site.weightfs("unmount", site.path)

@@ -386,7 +386,7 @@ impl<P: Clone> Plan<P> {
             };
             file.ending = ending;
             file.was_pushed &= ending != Ending::Done;
-            if ending == Ending::Unsealed && file.is_stored() {
+            if ending == Ending::Unsealed && (file.is_stored() || file.table.count(Block::Stored) == 0) {
                 file.disk_rests_until = Some(now + REST);
             }
         });
