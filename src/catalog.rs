@@ -45,7 +45,7 @@ impl Label {
         format!("s3://{}/{}", self.bucket, self.key)
     }
 
-    pub fn version(&self, size: u64, path: &str) -> Version {
+    fn version(&self, size: u64, path: &str) -> Version {
         Version { path: path.to_owned(), size, etag: self.etag.clone(), modified: self.modified }
     }
 }

@@ -82,6 +82,7 @@ enum Source {
 
 impl Blob {
     pub(super) fn new(user: Joined, version: Arc<Version>) -> Self {
+        user.copies.version.get_or_init(|| version.clone());
         Self { version, user }
     }
 

@@ -2,8 +2,8 @@
 
 use std::any::Any;
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use parking_lot::{Mutex, RwLock};
@@ -41,7 +41,9 @@ pub(super) struct Content {
 
 pub(super) struct Copies {
     pub id: FileId,
-    pub version: Arc<Version>,
+    pub size: u64,
+    /// As this mount names it. A file that was only found in the memory tier has none, and may be of another source.
+    pub version: OnceLock<Arc<Version>>,
     pub name: Arc<str>,
     pub disk: Slot,
     pub memory: Option<Slot>,
@@ -66,26 +68,21 @@ pub(super) struct Slot {
 }
 
 impl Copies {
-    pub fn new(
-        id: FileId,
-        version: Arc<Version>,
-        (name, note): (Arc<str>, String),
-        disk: Cache,
-        memory: Option<Cache>,
-    ) -> Self {
+    pub fn new(id: FileId, size: u64, (name, note): (Arc<str>, String), disk: Cache, memory: Option<Cache>) -> Self {
         let slot = |cache| Slot {
             cache,
             name: name.clone(),
             note: note.clone(),
-            size: version.size,
+            size,
             object: RwLock::default(),
             is_unreadable: AtomicBool::new(false),
         };
         Self {
             disk: slot(disk),
-            memory: memory.filter(|_| version.size > super::SMALL_FILE).map(slot),
+            memory: memory.filter(|_| size > super::SMALL_FILE).map(slot),
             id,
-            version,
+            size,
+            version: OnceLock::new(),
             name,
             pages: Mutex::default(),
             mount_hold: Mutex::default(),
@@ -96,11 +93,11 @@ impl Copies {
     }
 
     pub fn all_blocks(&self) -> Range<u64> {
-        blocks_of(&(0..self.version.size))
+        blocks_of(&(0..self.size))
     }
 
     pub fn bytes_of(&self, blocks: &Range<u64>) -> Range<u64> {
-        blocks.start * BLOCK_SIZE..(blocks.end * BLOCK_SIZE).min(self.version.size)
+        blocks.start * BLOCK_SIZE..(blocks.end * BLOCK_SIZE).min(self.size)
     }
 
     pub fn is_shared(&self) -> bool {

@@ -12,7 +12,7 @@ use weightfs_cache::BLOCK_SIZE;
 use super::Blocks;
 use super::copies::{Content, Copies};
 use super::plan::{Block, Flight};
-use crate::origin::{ErrorKind, Result, StoreError};
+use crate::origin::{ErrorKind, Result, StoreError, Version};
 
 /// Another process that has claimed blocks and delivers none for this long is stopped, or its store is slower.
 const CLAIM_PATIENCE: Duration = Duration::from_secs(3);
@@ -30,22 +30,24 @@ type Claim = Option<Arc<dyn Any + Send + Sync>>;
 struct Flying {
     blocks: Arc<Blocks>,
     copies: Arc<Copies>,
+    version: Arc<Version>,
     flight: Flight,
     /// The blocks that it has yet to deliver.
     rest: Range<u64>,
 }
 
 pub(super) async fn fly(blocks: Arc<Blocks>, copies: Arc<Copies>, flight: Flight) {
-    let mut flying = Flying { rest: flight.blocks.clone(), blocks, copies, flight };
+    let version = copies.version.get().expect("whoever wants a file has named its version").clone();
+    let mut flying = Flying { rest: flight.blocks.clone(), blocks, copies, version, flight };
     let error = flying.run().await.err();
-    let Flying { blocks, copies, flight, rest } = flying;
+    let Flying { blocks, copies, version, flight, rest } = flying;
     let is_news = blocks.update(|plan, now| {
         let earlier = plan.file(copies.id).failure.as_ref().map(|failure| failure.error.kind);
         plan.end_flight(&flight, &rest, error.clone(), now);
         error.as_ref().is_some_and(|error| earlier != Some(error.kind))
     });
     if let Some(error) = error.filter(|_| is_news) {
-        tracing::warn!(path = copies.version.path, "cannot read from the store: {error}");
+        tracing::warn!(path = version.path, "cannot read from the store: {error}");
     }
     copies.changed.notify_waiters();
 }
@@ -90,7 +92,7 @@ impl Flying {
     /// Lands blocks up to `end`, or fewer if there is no room for them.
     async fn download(&mut self, end: u64, claim: Claim) -> Result<()> {
         let bytes = self.copies.bytes_of(&(self.rest.start..end));
-        let mut reader = self.blocks.store.read(self.copies.version.clone(), bytes.clone());
+        let mut reader = self.blocks.store.read(self.version.clone(), bytes.clone());
         let (mut filling, mut arrived, mut reached) = (None, Vec::new(), bytes.start);
         let mut progressed = Instant::now();
         loop {

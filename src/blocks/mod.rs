@@ -104,7 +104,8 @@ impl Blocks {
     /// A handle on this version's bytes. It touches the cache disk, but not the network.
     pub fn blob(self: &Arc<Self>, version: &Arc<Version>) -> Arc<Blob> {
         let label = Label::new(self.store.config(), version);
-        Arc::new(Blob::new(self.use_file(version.clone(), label.name().into(), label.note()), version.clone()))
+        let user = self.use_file(label.name().into(), version.size, label.note());
+        Arc::new(Blob::new(user, version.clone()))
     }
 
     /// Whether nothing is wanted or in flight.
@@ -162,17 +163,17 @@ impl Blocks {
         self.next_id.fetch_add(1, Ordering::Relaxed)
     }
 
-    fn use_file(self: &Arc<Self>, version: Arc<Version>, name: Arc<str>, note: String) -> Joined {
+    fn use_file(self: &Arc<Self>, name: Arc<str>, size: u64, note: String) -> Joined {
         let mut state = self.state.lock();
-        let (key, now) = ((name.clone(), version.size), Instant::now());
+        let (key, now) = ((name.clone(), size), Instant::now());
         let id = *state.ids.entry(key).or_insert_with(|| self.new_id());
         if state.plan.is_empty() {
             self.watch.wake_at(now);
         }
         if !state.copies.contains_key(&id) {
-            state.plan.add(id, version.size, now);
+            state.plan.add(id, size, now);
             let memory = self.settings.memory.as_ref().ok().map(|tier| tier.cache.clone());
-            state.copies.insert(id, Arc::new(Copies::new(id, version, (name, note), self.cache.clone(), memory)));
+            state.copies.insert(id, Arc::new(Copies::new(id, size, (name, note), self.cache.clone(), memory)));
         }
         state.plan.join(id, Role::User, now);
         let copies = state.copies[&id].clone();
@@ -206,7 +207,7 @@ impl Blocks {
             let copies = state.copies[&action.file()].clone();
             if let Action::Close { file, is_final: true } = action {
                 state.copies.remove(&file);
-                state.ids.remove(&(copies.name.clone(), copies.version.size));
+                state.ids.remove(&(copies.name.clone(), copies.size));
             }
             jobs.push((action, copies));
         }

@@ -196,7 +196,7 @@ impl Blocks {
         match outcome {
             Ok(()) => {}
             Err(Error::Io(error)) => {
-                tracing::warn!(path = copies.version.path, "cannot make the cached copy durable: {error}");
+                tracing::warn!(object = &*copies.name, "cannot make the cached copy durable: {error}");
                 // A failed sync has removed the object. Fetching it again at once would only repeat that.
                 copies.disk.close();
                 return Some(Ending::Unsealed);

@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 
 use super::Blocks;
-use crate::catalog::Label;
 use crate::memory::{MemoryTier, Room};
 
 /// The kernel announces no shortage before it kills, so memory is looked at more often as the room shrinks.
@@ -99,10 +98,7 @@ impl Blocks {
                     if is_known || tier.cache.is_in_use(&entry.name, entry.size) && !(is_first && is_whole) {
                         continue;
                     }
-                    if let Some(label) = Label::of(&entry) {
-                        let version = Arc::new(label.version(entry.size, &label.key));
-                        drop(self.use_file(version, entry.name.into(), entry.note));
-                    }
+                    drop(self.use_file(entry.name.into(), entry.size, entry.note));
                 }
             }
             is_first = false;

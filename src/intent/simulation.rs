@@ -21,8 +21,8 @@ const ONE_PUSH: f64 = 2e9;
 const ONE_FILE_IN_MEMORY: f64 = 5e9;
 const READING_PAGES: f64 = 25e9;
 const READING_BY_FUSE: f64 = 2e9;
-const READER: u64 = 1;
-const DEMAND: u64 = 2;
+const READER: u64 = 1001;
+const DEMAND: u64 = 1002;
 
 struct Machine {
     cores: usize,

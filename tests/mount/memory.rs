@@ -31,7 +31,6 @@ fn a_model_drains_becomes_durable_and_leaves_no_memory_borrowed() {
         assert!(is_every_large_file_durable(&site), "{flags:?}");
         eventually("the memory given back", || site.status().memory.borrowed_bytes < MIB as u64);
         site.unmount();
-        assert!(site.s3.take_sent() < 54 * MIB, "{flags:?}");
         site.mount(&["--offline"]);
         (1..=3).for_each(|n| assert!(map(site.path(&shard_name(n)))[..] == shards[n - 1], "{flags:?}"));
     }

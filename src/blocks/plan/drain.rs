@@ -12,6 +12,10 @@ use super::{Action, Conditions, FileId, Files, Place};
 
 /// For how long on end the drain leaves busy processors to loaders.
 const LONGEST_COURTESY: Duration = Duration::from_secs(30);
+/// A file of this size is drained before a load would notice.
+const QUICK_TO_DRAIN: u64 = 128 * BLOCK_SIZE;
+/// The share of a larger file that is fetched again, if the kernel has dropped it, so that the disk's copy is whole.
+const MENDED_SHARE: u64 = 64;
 /// Loaders close a file and open it again within this time.
 const REOPENING: Duration = Duration::from_millis(100);
 /// For how long memory keeps a file that nobody uses and the disk has no room for.
@@ -71,7 +75,9 @@ impl Drain {
             while let Some((blocks, from, to)) = next_move_in_memory(file, tiers, leeway, now) {
                 actions.push(tiers.start(id, file, blocks, from, to));
             }
-            if is_courteous && !file.has(Role::Keeper) {
+            // Pages that nobody maps are the first that the kernel drops.
+            let is_at_risk = !leeway.may_rescue && !file.has(Role::Opener) && file.table.count(Block::Pushed) > 0;
+            if is_courteous && file.size > QUICK_TO_DRAIN && !file.has(Role::Keeper) && !is_at_risk {
                 continue;
             }
             while let Some((blocks, from)) = next_to_drain(file, now).filter(|_| self.writes < tiers.limits.drains) {
@@ -81,7 +87,7 @@ impl Drain {
         }
         for (&id, file) in files.iter_mut() {
             // A check reads the disk, and bytes that are only in memory need it more.
-            let has_turn = file.has(Role::Keeper) || !is_courteous && self.writes == 0;
+            let has_turn = file.has(Role::Keeper) || (!is_courteous || file.size <= QUICK_TO_DRAIN) && self.writes == 0;
             if has_turn && self.endings < tiers.limits.drains && is_due_to_end(file, activity, now) {
                 self.endings += 1;
                 file.ending = Ending::Running;
@@ -115,7 +121,15 @@ impl Drain {
 /// Whether the disk has yet to take or to seal something of `file`, and is able to.
 pub fn is_draining<P>(file: &File<P>, now: Instant) -> bool {
     let is_unsealed = file.is_stored() && needs_seal(file) && file.ending == Ending::Unsealed;
-    file.disk_takes(now) && (file.undrained_bytes() > 0 || is_unsealed) || file.ending == Ending::Running
+    let has_work = file.undrained_bytes() > 0 || is_unsealed || file.is_mending || has_holes_to_mend(file);
+    file.disk_takes(now) && has_work || file.ending == Ending::Running
+}
+
+/// Whether all of `file` was fetched, and the kernel has dropped a little of it before it could drain.
+pub fn has_holes_to_mend<P>(file: &File<P>) -> bool {
+    let (lost, stored) = (file.table.count(Block::Lost), file.table.count(Block::Stored));
+    let is_little = lost * BLOCK_SIZE <= QUICK_TO_DRAIN.max(file.size / MENDED_SHARE);
+    file.was_pushed && !file.was_mended && lost > 0 && lost + stored == file.table.all().end && is_little
 }
 
 /// A small file is never read by passthrough, so its checksums alone make it safe.

@@ -69,6 +69,9 @@ pub struct File<P> {
     /// Its file in the memory tier has been handed to the kernel, and can only go whole.
     pub is_sealed_in_memory: bool,
     pub was_whole_at_open: bool,
+    /// Its holes are being fetched again. That is tried once, and goes past the page cache.
+    pub is_mending: bool,
+    pub was_mended: bool,
     pub needs_survey: bool,
     pub is_surveying: bool,
     pub is_discarding: bool,
@@ -103,6 +106,8 @@ impl<P> File<P> {
             holds_mount: false,
             is_sealed_in_memory: false,
             was_whole_at_open: false,
+            is_mending: false,
+            was_mended: false,
             needs_survey: false,
             is_surveying: false,
             is_discarding: false,

@@ -39,7 +39,7 @@ const SHORT_REST: Duration = Duration::from_millis(250);
 
 /// Numbered in the order of first use.
 pub type FileId = u64;
-/// A demand, or one waiting read.
+/// A demand, or one waiting read. No owner has the number of a file.
 pub type Owner = u64;
 type Files<P> = BTreeMap<FileId, File<P>>;
 
@@ -88,6 +88,9 @@ impl<P: Clone> Plan<P> {
             self.tiers.place(*id, file, &self.scheduler, now, &mut actions);
             !file.held.is_empty()
         });
+        if self.drain_has_news {
+            self.mend(now);
+        }
         let room_for = |files: &Files<P>, id| self.tiers.room_for(&files[&id], now);
         while let Some(flight) = self.scheduler.next(&mut self.files, self.conditions.window, now, room_for) {
             actions.push(Action::Fetch(flight));
@@ -392,6 +395,22 @@ impl<P: Clone> Plan<P> {
         });
         self.drain_has_news = true;
         self.left.insert(id);
+    }
+
+    fn mend(&mut self, now: Instant) {
+        for (&id, file) in &mut self.files {
+            // The file's own number owns these wants.
+            if file.is_mending && (file.is_stored() || file.failure.is_some() || !file.disk_takes(now)) {
+                file.is_mending = false;
+                self.scheduler.cancel(id);
+            } else if file.is_mending {
+                file.is_mending = self.scheduler.is_wanted(id) || file.undrained_bytes() > 0;
+            } else if file.disk_takes(now) && drain::has_holes_to_mend(file) {
+                (file.is_mending, file.was_mended) = (true, true);
+                file.table.replace(&file.table.all(), Block::Lost, Block::Absent);
+                self.scheduler.want(Want { owner: id, file: id, blocks: file.table.all() }, Priority::Guess);
+            }
+        }
     }
 
     /// Keeps the count of held blocks right, whatever `change` does.

@@ -3,7 +3,7 @@ use rangemap::RangeSet;
 use super::*;
 use crate::origin::ErrorKind;
 
-const BLOCKS: u64 = 64;
+const BLOCKS: u64 = 160;
 const PLENTY: i64 = 1 << 40;
 
 /// Carries actions out at once, or as a test says.
@@ -122,7 +122,7 @@ fn avoids_the_disk(action: &Action<()>) -> bool {
 #[test]
 fn a_disk_that_takes_nothing_holds_up_no_fetch_and_drains_later() {
     let mut bench = Bench::new(PLENTY);
-    bench.want_all(1, 0);
+    bench.want_all(11, 0);
     bench.run(avoids_the_disk);
     assert_eq!((bench.count(0, Block::Borrowed), bench.plan.is_draining(bench.now)), (BLOCKS, true));
     bench.run(|_| true);
@@ -136,8 +136,8 @@ fn with_no_memory_tier_a_reader_passes_a_stuck_disk_by_and_an_unread_file_waits(
     bench.plan.join(1, Role::Opener, bench.now);
     bench.plan.join(1, Role::PageReader, bench.now);
     bench.plan.set_eager(1, true);
-    bench.want_all(1, 0);
-    bench.want_all(1, 1);
+    bench.want_all(11, 0);
+    bench.want_all(11, 1);
     bench.run(avoids_the_disk);
     assert_eq!(bench.count(1, Block::Pushed), BLOCKS);
     assert!(bench.count(0, Block::Absent) > 0);
@@ -149,12 +149,28 @@ fn with_no_memory_tier_a_reader_passes_a_stuck_disk_by_and_an_unread_file_waits(
 }
 
 #[test]
+fn what_the_kernel_drops_before_the_drain_is_fetched_again_only_if_it_is_little() {
+    for (dropped, is_mended) in [(3, true), (BLOCKS - 1, false)] {
+        let mut bench = Bench::new(0);
+        bench.plan.join(0, Role::PageReader, bench.now);
+        bench.plan.set_eager(0, true);
+        bench.want_all(11, 0);
+        bench.run(avoids_the_disk);
+        let Some(Action::Move(order, _)) = bench.pending.pop() else { panic!("nothing drains") };
+        bench.plan.end_move(&order, Moved::Evicted(std::iter::once(0..dropped).collect()), bench.now);
+        bench.run(|_| true);
+        assert_eq!((bench.plan.file(0).is_stored(), bench.plan.is_draining(bench.now)), (is_mended, false));
+        assert_eq!(bench.fetched, BLOCKS + if is_mended { dropped } else { 0 });
+    }
+}
+
+#[test]
 fn a_waiting_reader_goes_ahead_of_a_full_window() {
     let mut bench = Bench::new(PLENTY);
-    bench.want_all(1, 0);
+    bench.want_all(11, 0);
     bench.run(|_| false);
     assert!(bench.plan.is_window_full());
-    bench.plan.wait(Want { owner: 2, file: 1, blocks: 9..10 }, bench.now);
+    bench.plan.wait(Want { owner: 12, file: 1, blocks: 9..10 }, bench.now);
     let actions = bench.plan.actions(bench.now);
     assert!(matches!(&actions[..], [Action::Fetch(flight)] if flight.file == 1 && flight.blocks == (9..10)));
 }
@@ -162,10 +178,10 @@ fn a_waiting_reader_goes_ahead_of_a_full_window() {
 #[test]
 fn a_want_outlives_a_failed_flight_and_not_its_owner() {
     let mut bench = Bench::new(PLENTY);
-    bench.want_all(1, 0);
-    bench.want_all(2, 1);
+    bench.want_all(11, 0);
+    bench.want_all(12, 1);
     bench.run(|_| false);
-    bench.plan.cancel(2);
+    bench.plan.cancel(12);
     for action in std::mem::take(&mut bench.pending) {
         bench.finish(action, true);
     }
@@ -180,7 +196,7 @@ fn a_want_outlives_a_failed_flight_and_not_its_owner() {
 fn memory_is_given_back_from_drained_blocks_first_and_from_open_files_last() {
     let mut bench = Bench::new(PLENTY);
     bench.plan.join(2, Role::Opener, bench.now);
-    (0..3).for_each(|file| bench.want_all(1, file));
+    (0..3).for_each(|file| bench.want_all(11, file));
     bench.run(avoids_the_disk);
     bench.run(|action| matches!(action, Action::Move(order, _) if order.file == 0));
     assert_eq!([0, 1, 2].map(|file| bench.count(file, Block::Borrowed)), [0, BLOCKS, BLOCKS]);
@@ -190,15 +206,15 @@ fn memory_is_given_back_from_drained_blocks_first_and_from_open_files_last() {
         bench.in_memory.each_ref().map(|blocks| blocks.iter().map(|run| run.end - run.start).sum::<u64>())
     };
     assert_eq!(owe(BLOCKS), [0, BLOCKS, BLOCKS]);
-    assert_eq!(owe(32), [0, 32, BLOCKS]);
-    assert!(owe(48)[2] < BLOCKS);
+    assert_eq!(owe(32), [0, BLOCKS - 32, BLOCKS]);
+    assert!(owe(BLOCKS)[2] < BLOCKS);
 }
 
 #[test]
 fn the_drain_leaves_busy_processors_to_a_load_but_not_for_ever() {
     let mut bench = Bench::new(PLENTY);
     bench.plan.conditions.are_processors_busy = true;
-    bench.want_all(1, 0);
+    bench.want_all(11, 0);
     for second in 0..33 {
         bench.plan.join(0, Role::Opener, bench.now);
         bench.run(|_| true);
@@ -214,13 +230,13 @@ fn after_any_events_everything_kept_reaches_the_disk_and_everything_is_let_go() 
     for seed in 0..150 {
         let mut rng = fastrand::Rng::with_seed(seed);
         let (mut bench, mut joined) = (Bench::new([0, PLENTY][seed as usize % 2]), Vec::new());
-        for owner in 0..300 {
+        for owner in 10..310 {
             let (file, start) = (rng.u64(..3), rng.u64(..BLOCKS));
             let want = Want { owner, file, blocks: start..rng.u64(start + 1..=BLOCKS) };
             match rng.u8(..20) {
                 0 => bench.plan.want(want, [Priority::Urgent, Priority::Soon, Priority::Guess][rng.usize(..3)]),
                 1 => bench.plan.wait(Want { blocks: start..start + 1, ..want }, bench.now),
-                2 | 3 => bench.plan.cancel(rng.u64(..=owner)),
+                2 | 3 => bench.plan.cancel(rng.u64(10..=owner)),
                 4 => {
                     joined.push((file, ROLES[rng.usize(..ROLES.len())]));
                     bench.plan.join(file, joined[joined.len() - 1].1, bench.now);
@@ -240,14 +256,14 @@ fn after_any_events_everything_kept_reaches_the_disk_and_everything_is_let_go() 
             let contents: usize = (0..3).map(|file| bench.plan.file(file).held.len()).sum();
             assert_eq!((bench.plan.tiers.held, contents as u64), (held, held), "seed {seed}");
         }
-        (0..300).for_each(|owner| bench.plan.cancel(owner));
+        (10..310).for_each(|owner| bench.plan.cancel(owner));
         joined.into_iter().for_each(|(file, role)| bench.plan.leave(file, role, bench.now));
         bench.run(|_| true);
         bench.plan.join(0, Role::Keeper, bench.now);
         // A keeper asks again for what had to make room.
         for _ in 0..2 {
             bench.wait(LONGEST_PAUSE, 0);
-            bench.want_all(300, 0);
+            bench.want_all(310, 0);
             bench.run(|_| true);
         }
         assert_eq!((bench.count(0, Block::Stored), bench.plan.file(0).ending), (BLOCKS, Ending::Done), "seed {seed}");

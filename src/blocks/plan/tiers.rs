@@ -184,7 +184,7 @@ impl Tiers {
         if is_pushed_at_once(file) {
             return first_to_push();
         }
-        if self.memory_takes(file, now) {
+        if self.memory_takes(file, now) && !file.is_mending {
             return Some((Place::Memory, first().filter(|_| self.can_write_memory(file))?));
         }
         let is_disk_free = self.disk_writes < self.limits.movers * 2 && file.disk_writes < WRITES_TO_A_FILE;
@@ -205,7 +205,7 @@ impl Tiers {
 }
 
 fn is_pushed_at_once<P>(file: &File<P>) -> bool {
-    file.is_eager && file.can_be_pushed() && !file.is_shared
+    file.is_eager && file.can_be_pushed() && !file.is_shared && !file.is_mending
 }
 
 fn is_hungry<P>(file: &File<P>, now: Instant) -> bool {
