@@ -22,6 +22,8 @@ const SETTLED: Duration = Duration::from_secs(1);
 const PAUSE: Duration = Duration::from_secs(10);
 /// A loader that has read nothing for this long has mapped its model lazily.
 const LAZY: Duration = Duration::from_secs(5);
+/// How much is asked for again, past a miss in a shard that is wanted whole. It is about one window of a fast link.
+pub(super) const PAST_A_MISS: u64 = 256 << 20;
 /// The kernel evicts from the pages that have not been used twice, and lets those shrink to about an eighth of a small
 /// page cache. They include what the loader has just read, so the lead must stay well below that.
 const LEAD_SHARE: u64 = 20;
@@ -174,6 +176,11 @@ impl Load {
         }
         if let Some(lead) = &mut self.lead {
             self.steps.extend(lead.read(index, &bytes, missed, arrived_from).into_iter().map(Step::Fetch));
+        }
+        // A shard that is wanted whole was asked for once, and the kernel may have dropped some of it since.
+        if missed && self.lead.is_none() && self.planner.is_whole(index) {
+            let bytes = bytes.start..bytes.start + PAST_A_MISS;
+            self.deferred.push(Fetch { shard: index, bytes, priority: Priority::Soon });
         }
         self.planner.read(index, bytes, missed);
     }

@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::Mode;
 use super::hints::Hints;
-use super::load::{Load, Step, Surroundings};
+use super::load::{Load, PAST_A_MISS, Step, Surroundings};
 use super::planner::Tensors;
 use super::waiting::is_worth_waiting;
 use crate::format::{self, Format};
@@ -171,6 +171,15 @@ fn a_load_lasts_while_its_process_or_a_mapping_does_and_the_next_starts_afresh()
     rig.fetched.iter_mut().for_each(RangeSet::clear);
     rig.open(1);
     assert_eq!(rig.bytes(), 2 * GIB);
+}
+
+#[test]
+fn a_miss_in_what_had_arrived_asks_for_what_follows_it_again() {
+    let mut rig = Rig::new(Mode::Model, &[GIB], 100 * GIB);
+    rig.open(0);
+    rig.fetched[0].clear();
+    rig.read(0, MIB..2 * MIB, true, 0);
+    assert_eq!(rig.bytes(), PAST_A_MISS);
 }
 
 #[test]

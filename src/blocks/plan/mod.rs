@@ -237,6 +237,10 @@ impl<P: Clone> Plan<P> {
             has_lost_pages = file.table.first(&[Block::Pushed], &want.blocks).is_some();
             file.needs_survey |= has_lost_pages;
             file.table.replace(&want.blocks, Block::Pushed, Block::Absent);
+            // These were lost before their reader had them, and so were those that follow.
+            if file.table.first(&[Block::Lost], &want.blocks).is_some() && file.can_be_pushed() {
+                file.table.replace(&(want.blocks.start..file.table.all().end), Block::Lost, Block::Absent);
+            }
         });
         self.drain_has_news |= has_lost_pages;
         self.scheduler.wait(want, now);
