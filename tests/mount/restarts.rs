@@ -70,6 +70,9 @@ fn a_cold_mapped_load_and_a_listing_go_through_100_kills() {
     assert_eq!((status.restarts, status.backing_files, status.counters.read_errors), (105, 0, 0));
     eventually("no descriptor leaked", || descriptors(supervisor) <= before);
 
+    // A kill loses track of blocks that were only in the page cache, so the disk first gets them all.
+    site.succeed(&["warm", "{}/m"]);
+    site.wait_until_drained();
     site.s3.take_sent();
     kill_server(&site);
     (0..16).for_each(|n| assert!(map(site.path(&format!("m/{n}")))[..] == objects[n]));

@@ -58,3 +58,4 @@ def site(store, tmp_path):
     site = Site(store, tmp_path)
     yield site
     site.unmount()
+    store.remove_all(site.prefix)

@@ -124,6 +124,10 @@ class Store:
         pages = self.s3.get_paginator("list_objects_v2").paginate(Bucket="models", Prefix=prefix)
         return [entry["Key"][len(prefix) :] for page in pages for entry in page.get("Contents", [])]
 
+    def remove_all(self, prefix):
+        for key in self.keys(prefix):
+            self.s3.delete_object(Bucket="models", Key=prefix + key)
+
     def upload(self, folder, prefix):
         for path in folder.rglob("*"):
             if path.is_file():

@@ -184,8 +184,14 @@ impl Site {
 
 impl Drop for Site {
     fn drop(&mut self) {
-        if self.is_mounted() {
+        if let Some(mount) = mounts::at(&self.root) {
+            let server = weightfs::daemon::control::status(&mount).map(|status| format!("/proc/{}/exe", status.pid));
             let _ = weightfs::daemon::kernel::unmount(&self.root, weightfs::daemon::kernel::Unmount::Dead);
+            // Its drain would make the cache's folders again after they have been removed.
+            let start = Instant::now();
+            while server.as_ref().is_ok_and(|server| Path::new(server).exists()) && start.elapsed().as_secs() < 3 {
+                std::thread::sleep(Duration::from_millis(10));
+            }
         }
         if std::thread::panicking() {
             eprintln!("{}", self.log().lines().rev().take(30).collect::<Vec<_>>().join("\n"));
