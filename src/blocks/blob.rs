@@ -11,7 +11,7 @@ use tokio::sync::futures::Notified;
 use weightfs_cache::BLOCK_SIZE;
 
 use super::copies::{Content, Copies, PageCache};
-use super::plan::{Block, File, Owner, Priority, Role, Want};
+use super::plan::{Block, File, Owner, Priority, Pushing, Role, Want};
 use super::{Blocks, SMALL_FILE, blocks_of};
 use crate::origin::{ErrorKind, Result, StoreError, Version};
 
@@ -169,8 +169,8 @@ impl Blob {
     }
 
     /// Says whether the reader wants all that arrives, so that it may be pushed, which hides the reads.
-    pub fn set_eager(&self, is_eager: bool) {
-        self.blocks().update(|plan, _| plan.set_eager(self.copies().id, is_eager));
+    pub fn set_pushing(&self, pushing: Pushing) {
+        self.blocks().update(|plan, _| plan.set_pushing(self.copies().id, pushing));
     }
 
     pub fn set_meter(&self, meter: Arc<AtomicU64>) {

@@ -30,7 +30,7 @@ use buffers::Buffers;
 pub use copies::PageCache;
 use copies::{Content, Copies};
 use plan::{Action, FileId, Limits, Plan};
-pub use plan::{Priority, Role, SMALL_FILE};
+pub use plan::{Priority, Pushing, Role, SMALL_FILE};
 pub use whole::{Gathering, Keeping};
 
 pub struct Settings {

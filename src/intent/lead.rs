@@ -6,14 +6,8 @@ use std::ops::Range;
 use rangemap::RangeSet;
 
 use super::planner::Fetch;
-use super::streams::Streams;
+use super::streams::{Reach, Streams};
 use crate::blocks::Priority;
-
-const MIB: u64 = 1 << 20;
-/// Pushing a block hides the reads of the rest of it, so a run's next read can come this much later.
-const FIRST_STRIDE: u64 = 4 * MIB;
-/// The lead over what a run has read. A reader that is faster than the link reaches its speed in a few round trips.
-const GROWTH: u64 = 16;
 
 /// Offsets here count through all shards in turn, so that a run of reads goes on from one into the next.
 pub(super) struct Lead {
@@ -35,7 +29,7 @@ impl Lead {
             end - size..end
         });
         let (wanted, allowed, streams) = Default::default();
-        Self { most: most.max(FIRST_STRIDE), slack, shards: shards.collect(), wanted, allowed, streams }
+        Self { most, slack, shards: shards.collect(), wanted, allowed, streams }
     }
 
     /// Returns the parts of `fetch` that may go now, and keeps the rest.
@@ -52,18 +46,7 @@ impl Lead {
         let Some(bytes) = self.offsets(shard, bytes) else { return Vec::new() };
         let arrived_from = if arrived_from == 0 { 0 } else { self.shards[shard].start + arrived_from };
         let stream = self.streams.note(&bytes, self.slack, arrived_from);
-        // A loader that only touches each tensor's first page must not pull in more.
-        if stream.length <= 2 * self.slack {
-            stream.requested_to = stream.end + FIRST_STRIDE;
-            return Vec::new();
-        }
-        let reach = stream.end + (stream.length * GROWTH).min(self.most);
-        // Whole strides keep requests long.
-        let stride = FIRST_STRIDE.max((reach - stream.end) / 8);
-        let is_due = reach >= stream.requested_to + stride;
-        if is_due {
-            stream.requested_to = reach;
-        }
+        let Some(Reach { end: reach, is_due }) = stream.reach(self.slack, self.most) else { return Vec::new() };
         let mut freed = Vec::new();
         if missed {
             // The kernel may have dropped what was fetched for this reader.

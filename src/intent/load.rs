@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use super::hints::Clues;
 use super::lead::Lead;
 use super::planner::{Fetch, Mode, Planner, Tensors};
-use crate::blocks::Priority;
+use super::streams::Streams;
+use crate::blocks::{Priority, Pushing};
 use crate::format::Format;
 
 /// `from_pretrained` builds its empty model after it has read the index. A reader of headers goes on at once.
@@ -22,8 +23,6 @@ const SETTLED: Duration = Duration::from_secs(1);
 const PAUSE: Duration = Duration::from_secs(10);
 /// A loader that has read nothing for this long has mapped its model lazily.
 const LAZY: Duration = Duration::from_secs(5);
-/// How much is asked for again, past a miss in a shard that is wanted whole. It is about one window of a fast link.
-pub(super) const PAST_A_MISS: u64 = 256 << 20;
 /// The kernel evicts from the pages that have not been used twice, and lets those shrink to about an eighth of a small
 /// page cache. They include what the loader has just read, so the lead must stay well below that.
 const LEAD_SHARE: u64 = 20;
@@ -56,6 +55,7 @@ struct Shard {
     was_opened: bool,
     /// Closed, or opened again. safetensors opens each file twice, and both must get one version.
     was_taken: bool,
+    streams: Streams,
 }
 
 enum HeadStart {
@@ -73,6 +73,8 @@ pub(super) struct Load {
     missing: u64,
     /// Set once the model has turned out to be larger than memory.
     lead: Option<Lead>,
+    /// How far ahead of a run of reads pages may wait in the page cache.
+    most_ahead: u64,
     is_trickling: bool,
     /// The processes on whose behalf it fetches. 0 is any that we cannot see.
     loaders: BTreeSet<u32>,
@@ -96,6 +98,7 @@ impl Load {
             shards: (0..shards).map(|_| Shard::default()).collect(),
             missing: 0,
             lead: None,
+            most_ahead: 0,
             is_trickling: false,
             loaders: BTreeSet::new(),
             head_start: HeadStart::No,
@@ -177,10 +180,13 @@ impl Load {
         if let Some(lead) = &mut self.lead {
             self.steps.extend(lead.read(index, &bytes, missed, arrived_from).into_iter().map(Step::Fetch));
         }
-        // A shard that is wanted whole was asked for once, and the kernel may have dropped some of it since.
-        if missed && self.lead.is_none() && self.planner.is_whole(index) {
-            let bytes = bytes.start..bytes.start + PAST_A_MISS;
-            self.deferred.push(Fetch { shard: index, bytes, priority: Priority::Soon });
+        if self.pushing(index) == Pushing::NearReaders {
+            let slack = 2 * self.readahead;
+            let reach = self.shards[index].streams.note(&bytes, slack, arrived_from).reach(slack, self.most_ahead);
+            // A miss may mean that the kernel has dropped what was fetched for this reader.
+            if let Some(reach) = reach.filter(|reach| reach.is_due || missed) {
+                self.deferred.push(Fetch { shard: index, bytes: bytes.start..reach.end, priority: Priority::Near });
+            }
         }
         self.planner.read(index, bytes, missed);
     }
@@ -216,6 +222,7 @@ impl Load {
     /// What to do now. Call it after every event.
     pub fn steps(&mut self, surroundings: Surroundings, now: Instant) -> Vec<Step> {
         self.planner.set_rate(surroundings.rate);
+        self.most_ahead = surroundings.available_memory / LEAD_SHARE;
         if let Some((_, index, pid)) = self.second_look.take_if(|(moment, ..)| now >= *moment)
             && self.holds_the_one_before(index, pid)
         {
@@ -228,7 +235,7 @@ impl Load {
         plan.extend(self.planner.take_plan());
         if self.lead.is_none() && !plan.is_empty() && self.missing > surroundings.available_memory / 8 * 7 {
             let sizes = self.shards.iter().map(|shard| shard.size.unwrap_or(0));
-            self.lead = Some(Lead::new(sizes, surroundings.available_memory / LEAD_SHARE, 2 * self.readahead));
+            self.lead = Some(Lead::new(sizes, self.most_ahead, 2 * self.readahead));
         }
         for mut fetch in plan {
             let Some(size) = self.shards[fetch.shard].size else {
@@ -250,9 +257,16 @@ impl Load {
         self.planner.is_whole(index)
     }
 
-    /// Whether nothing more is learnt from seeing a shard's reads, so that its blocks may be pushed.
-    pub fn is_eager(&self, index: usize) -> bool {
-        !self.is_trickling && (self.planner.is_whole(index) || self.planner.is_read_through(index))
+    /// A shard's blocks may be pushed once nothing more is learnt from seeing its reads.
+    pub fn pushing(&self, index: usize) -> Pushing {
+        let is_whole = self.planner.is_whole(index);
+        if self.is_trickling || !is_whole && !self.planner.is_read_through(index) {
+            Pushing::Nothing
+        } else if is_whole && self.lead.is_none() {
+            Pushing::NearReaders
+        } else {
+            Pushing::Everything
+        }
     }
 
     pub fn is_larger_than_memory(&self) -> bool {

@@ -12,7 +12,7 @@ use tokio::sync::OnceCell;
 use super::load::{Load, Step, Surroundings};
 use super::planner::{Fetch, Tensors};
 use super::{Loads, header};
-use crate::blocks::{Blob, Blocks, Demand};
+use crate::blocks::{Blob, Blocks, Demand, Pushing};
 use crate::format::Format;
 use crate::origin::Version;
 use crate::status::{ModelStatus, ShardStatus};
@@ -49,20 +49,20 @@ struct Held {
     blob: Arc<Blob>,
     demand: Demand,
     trickle: Option<Demand>,
-    is_eager: bool,
+    pushing: Pushing,
     is_streaming: bool,
 }
 
 impl Held {
     fn new(blob: Arc<Blob>) -> Self {
-        Self { demand: blob.demand(), blob, trickle: None, is_eager: false, is_streaming: false }
+        Self { demand: blob.demand(), blob, trickle: None, pushing: Pushing::Nothing, is_streaming: false }
     }
 }
 
 impl Drop for Held {
     fn drop(&mut self) {
-        if self.is_eager {
-            self.blob.set_eager(false);
+        if self.pushing != Pushing::Nothing {
+            self.blob.set_pushing(Pushing::Nothing);
         }
     }
 }
@@ -252,9 +252,9 @@ impl State {
     /// Tells a shard's blob how it is being read, where that has changed.
     fn pass_on_manner(&mut self, index: usize) {
         let Some(held) = &mut self.shards[index].held else { return };
-        if held.is_eager != self.load.is_eager(index) {
-            held.is_eager = !held.is_eager;
-            held.blob.set_eager(held.is_eager);
+        if held.pushing != self.load.pushing(index) {
+            held.pushing = self.load.pushing(index);
+            held.blob.set_pushing(held.pushing);
         }
         if self.load.is_larger_than_memory() && !std::mem::replace(&mut held.is_streaming, true) {
             held.demand.set_streaming();

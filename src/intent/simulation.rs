@@ -128,7 +128,7 @@ impl World {
         self.plan.join(shard as u64, Role::Opener, self.now);
         self.plan.join(shard as u64, Role::PageReader, self.now);
         self.load.open(shard, 1, self.now);
-        self.plan.set_eager(shard as u64, self.load.is_eager(shard));
+        self.plan.set_pushing(shard as u64, self.load.pushing(shard));
     }
 
     fn decide(&mut self) {

@@ -4,6 +4,10 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 const MOST_STREAMS: usize = 128;
+/// Pushing a block hides the reads of the rest of it, so a run's next read can come this much later.
+const FIRST_STRIDE: u64 = 4 << 20;
+/// The lead over what a run has read. A reader that is faster than the link reaches its speed in a few round trips.
+const GROWTH: u64 = 16;
 
 #[derive(Default)]
 pub(super) struct Streams(VecDeque<Stream>);
@@ -13,6 +17,29 @@ pub(super) struct Stream {
     /// Bytes read so far.
     pub length: u64,
     pub requested_to: u64,
+}
+
+/// Up to where a run's next bytes should be on their way.
+pub(super) struct Reach {
+    pub end: u64,
+    /// It has moved by a whole stride since it was last due. Whole strides keep requests long.
+    pub is_due: bool,
+}
+
+impl Stream {
+    /// `None` for a run of at most twice `slack`. A loader that only touches each tensor must not pull in more.
+    pub fn reach(&mut self, slack: u64, most: u64) -> Option<Reach> {
+        if self.length <= 2 * slack {
+            self.requested_to = self.end + FIRST_STRIDE;
+            return None;
+        }
+        let end = self.end + (self.length * GROWTH).min(most.max(FIRST_STRIDE));
+        let is_due = end >= self.requested_to + FIRST_STRIDE.max((end - self.end) / 8);
+        if is_due {
+            self.requested_to = end;
+        }
+        Some(Reach { end, is_due })
+    }
 }
 
 impl Streams {

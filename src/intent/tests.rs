@@ -6,9 +6,10 @@ use serde::Deserialize;
 
 use super::Mode;
 use super::hints::Hints;
-use super::load::{Load, PAST_A_MISS, Step, Surroundings};
+use super::load::{Load, Step, Surroundings};
 use super::planner::Tensors;
 use super::waiting::is_worth_waiting;
+use crate::blocks::Pushing;
 use crate::format::{self, Format};
 
 const MIB: u64 = 1 << 20;
@@ -178,8 +179,10 @@ fn a_miss_in_what_had_arrived_asks_for_what_follows_it_again() {
     let mut rig = Rig::new(Mode::Model, &[GIB], 100 * GIB);
     rig.open(0);
     rig.fetched[0].clear();
-    rig.read(0, MIB..2 * MIB, true, 0);
-    assert_eq!(rig.bytes(), PAST_A_MISS);
+    rig.read(0, 0..MIB, true, 0);
+    assert_eq!(rig.bytes(), MIB, "one read is no run");
+    (1..4).for_each(|at| rig.read(0, at * MIB..(at + 1) * MIB, true, 0));
+    assert_eq!(rig.bytes(), 17 * 4 * MIB);
 }
 
 #[test]
@@ -218,11 +221,12 @@ fn touching_every_tensor_of_a_model_larger_than_memory_fetches_little() {
 fn a_lazily_mapped_model_that_is_larger_than_memory_trickles_in_until_it_is_read() {
     let mut rig = Rig::new(Mode::Model, &[10 * GIB], 4 * GIB);
     rig.open(0);
-    assert!(rig.load.is_eager(0) && rig.bytes() == 0);
+    assert_eq!((rig.load.pushing(0), rig.bytes()), (Pushing::Everything, 0));
     rig.pass(6, true);
-    assert!(matches!(&rig.others[..], [Step::Trickle(fetch)] if fetch.bytes == (0..10 * GIB)) && !rig.load.is_eager(0));
+    assert!(matches!(&rig.others[..], [Step::Trickle(fetch)] if fetch.bytes == (0..10 * GIB)));
+    assert_eq!(rig.load.pushing(0), Pushing::Nothing);
     rig.read(0, 0..MIB, false, 0);
-    assert!(rig.others.last() == Some(&Step::Resume) && rig.load.is_eager(0));
+    assert_eq!((rig.others.last(), rig.load.pushing(0)), (Some(&Step::Resume), Pushing::Everything));
 }
 
 #[test]

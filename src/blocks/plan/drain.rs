@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use weightfs_cache::BLOCK_SIZE;
 
-use super::file::{Ending, File, Role, has_passed};
+use super::file::{Ending, File, Pushing, Role, has_passed};
 use super::table::Block;
 use super::tiers::{STEP, Tiers, one_step};
 use super::{Action, Conditions, FileId, Files, Place};
@@ -165,7 +165,7 @@ fn next_move_in_memory<P>(
     if file.can_be_pushed() {
         // The page cache may drop what the disk has yet to take, so a second load leaves it where it is if it can.
         let may_stay = file.was_whole_at_open && leeway.open_files_fit_twice;
-        let is_wanted = file.is_in_memory_tier() && file.is_eager && !may_stay;
+        let is_wanted = file.is_in_memory_tier() && file.pushing != Pushing::Nothing && !may_stay;
         let is_movable = !file.is_shared && !file.is_sealed_in_memory && has_passed(file.memory_rests_until, now);
         if !is_wanted || !is_movable || !tiers.can_push() {
             return None;
@@ -176,7 +176,8 @@ fn next_move_in_memory<P>(
         let first_from = |start: u64| {
             let twins = file.twins.iter().map(|run| run.start.max(start)..run.end).filter(|run| !run.is_empty());
             let borrowed = file.table.runs(Block::Borrowed, &(start..file.table.all().end));
-            [file.idle(twins).next(), file.idle(borrowed).next()].into_iter().flatten().min_by_key(|run| run.start)
+            let twin = file.due_for_push(file.idle(twins)).next();
+            twin.into_iter().chain(file.due_for_push(file.idle(borrowed)).next()).min_by_key(|run| run.start)
         };
         let run = first_from(ahead).or_else(|| first_from(0))?;
         return Some((one_step(run), Place::Memory, Place::Kernel));

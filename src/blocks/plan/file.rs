@@ -27,6 +27,18 @@ pub enum Role {
     Keeper,
 }
 
+/// Which arriving blocks go straight to the mount's page cache, where reads of them are not seen.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Pushing {
+    /// Its reads still say something about the loader.
+    #[default]
+    Nothing,
+    /// The kernel may drop a page that waits long for its reader, so the others wait in the memory tier.
+    NearReaders,
+    /// Nothing is fetched far ahead of the reader.
+    Everything,
+}
+
 pub struct Failure {
     pub error: StoreError,
     pub at: Instant,
@@ -58,8 +70,9 @@ pub struct File<P> {
     /// Bytes that FUSE reads have taken since the file was opened.
     pub served: RangeSet<u64>,
     roles: [u32; Role::Keeper as usize + 1],
-    /// Its reader wants all that arrives, so nothing is learnt from seeing the reads.
-    pub is_eager: bool,
+    pub pushing: Pushing,
+    /// Blocks that a reader has come close to since the file was opened.
+    pub near: RangeSet<u64>,
     /// Another process has it open, and sees only the tiers that are shared.
     pub is_shared: bool,
     /// Some of it has gone to the mount's page cache, and may still be there.
@@ -100,7 +113,8 @@ impl<P> File<P> {
             twins: RangeSet::new(),
             served: RangeSet::new(),
             roles: Default::default(),
-            is_eager: false,
+            pushing: Pushing::Nothing,
+            near: RangeSet::new(),
             is_shared: false,
             was_pushed: false,
             holds_mount: false,
@@ -141,9 +155,10 @@ impl<P> File<P> {
         self.last_left = now;
         if !self.has(Role::Opener) {
             self.served.clear();
+            self.near.clear();
         }
         if !self.has(Role::User) {
-            self.is_eager = false;
+            self.pushing = Pushing::Nothing;
         }
     }
 
@@ -194,6 +209,17 @@ impl<P> File<P> {
     /// The parts of `runs` that no move is working on.
     pub fn idle(&self, runs: impl Iterator<Item = Range<u64>>) -> impl Iterator<Item = Range<u64>> {
         runs.flat_map(|run| self.busy.gaps(&run).collect::<Vec<_>>())
+    }
+
+    /// The parts of `runs` that its manner of pushing covers.
+    pub fn due_for_push(&self, runs: impl Iterator<Item = Range<u64>>) -> impl Iterator<Item = Range<u64>> {
+        runs.flat_map(|run| match self.pushing {
+            Pushing::Nothing => Vec::new(),
+            Pushing::NearReaders => {
+                self.near.overlapping(&run).map(|near| near.start.max(run.start)..near.end.min(run.end)).collect()
+            }
+            Pushing::Everything => vec![run],
+        })
     }
 
     pub fn idle_in(&self, state: Block) -> impl Iterator<Item = Range<u64>> {

@@ -20,7 +20,7 @@ use weightfs_cache::BLOCK_SIZE;
 use crate::origin::StoreError;
 pub use action::{Action, Move, Moved, Place};
 use drain::{Activity, Drain};
-pub use file::{Ending, File, Role};
+pub use file::{Ending, File, Pushing, Role};
 use file::{Failure, has_passed};
 pub use limits::{Conditions, Limits};
 use scheduler::Scheduler;
@@ -211,9 +211,9 @@ impl<P: Clone> Plan<P> {
         self.drain_has_news |= role == Role::PageReader && self.file(id).size > BLOCK_SIZE;
     }
 
-    pub fn set_eager(&mut self, id: FileId, is_eager: bool) {
+    pub fn set_pushing(&mut self, id: FileId, pushing: Pushing) {
         self.drain_has_news = true;
-        self.change(id, |file| file.is_eager = is_eager);
+        self.change(id, |file| file.pushing = pushing);
     }
 
     pub fn set_shared(&mut self, id: FileId, is_shared: bool) {
@@ -225,6 +225,10 @@ impl<P: Clone> Plan<P> {
     }
 
     pub fn want(&mut self, want: Want, priority: Priority) {
+        if matches!(priority, Priority::Urgent | Priority::Near) && !want.blocks.is_empty() {
+            self.change(want.file, |file| file.near.insert(want.blocks.clone()));
+            self.drain_has_news |= self.has_borrowed(want.file);
+        }
         self.scheduler.want(want, priority);
     }
 
@@ -335,7 +339,7 @@ impl<P: Clone> Plan<P> {
             (Moved::Claimed, _) if *from != Place::Heap => file.drain_waits_until = Some(now + SHORT_REST),
             (Moved::Refused, Place::Disk) => file.disk_rests_until = Some(now + REST),
             (Moved::Refused, Place::Kernel) if *from == Place::Heap => {
-                (file.is_eager, file.last_wait) = (false, None);
+                (file.pushing, file.last_wait) = (Pushing::Nothing, None);
             }
             (Moved::Refused | Moved::Copied, _) => file.memory_rests_until = Some(now + REST),
             _ => {}

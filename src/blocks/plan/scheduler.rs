@@ -22,12 +22,14 @@ const READER_REQUEST: u64 = 2;
 pub enum Priority {
     /// A reader is about to wait for it.
     Urgent,
+    /// Just ahead of a run of reads.
+    Near,
     /// Part of a tensor that has been touched.
     Soon,
     Guess,
 }
 
-const PRIORITIES: [Priority; 3] = [Priority::Urgent, Priority::Soon, Priority::Guess];
+const PRIORITIES: [Priority; 4] = [Priority::Urgent, Priority::Near, Priority::Soon, Priority::Guess];
 
 #[derive(Clone, Debug)]
 pub struct Want {
@@ -53,7 +55,7 @@ pub struct Scheduler {
     /// What readers are waiting for, and since when.
     waits: BTreeMap<Owner, (Want, Instant)>,
     /// A want stays until its blocks have arrived, so a failed flight loses nothing.
-    wants: [VecDeque<Want>; 3],
+    wants: [VecDeque<Want>; PRIORITIES.len()],
     flights: usize,
     flying_blocks: u64,
     window_used: u64,
@@ -250,7 +252,7 @@ impl Scheduler {
 }
 
 fn missing_states<P>(file: &File<P>, priority: Priority) -> &'static [Block] {
-    if priority == Priority::Urgent || file.has(Role::Keeper) {
+    if matches!(priority, Priority::Urgent | Priority::Near) || file.has(Role::Keeper) {
         &[Block::Absent, Block::Lost]
     } else {
         &[Block::Absent]

@@ -135,7 +135,7 @@ fn with_no_memory_tier_a_reader_passes_a_stuck_disk_by_and_an_unread_file_waits(
     let mut bench = Bench::new(0);
     bench.plan.join(1, Role::Opener, bench.now);
     bench.plan.join(1, Role::PageReader, bench.now);
-    bench.plan.set_eager(1, true);
+    bench.plan.set_pushing(1, Pushing::Everything);
     bench.want_all(11, 0);
     bench.want_all(11, 1);
     bench.run(avoids_the_disk);
@@ -149,11 +149,25 @@ fn with_no_memory_tier_a_reader_passes_a_stuck_disk_by_and_an_unread_file_waits(
 }
 
 #[test]
+fn blocks_far_from_a_reader_wait_in_memory_until_it_comes_near() {
+    let mut bench = Bench::new(PLENTY);
+    bench.plan.join(0, Role::Opener, bench.now);
+    bench.plan.join(0, Role::PageReader, bench.now);
+    bench.plan.set_pushing(0, Pushing::NearReaders);
+    bench.want_all(11, 0);
+    bench.run(avoids_the_disk);
+    assert_eq!(bench.count(0, Block::Borrowed), BLOCKS);
+    bench.plan.want(Want { owner: 11, file: 0, blocks: 100..120 }, Priority::Near);
+    bench.run(avoids_the_disk);
+    assert_eq!((bench.count(0, Block::Pushed), bench.fetched), (20, BLOCKS));
+}
+
+#[test]
 fn what_the_kernel_drops_before_the_drain_is_fetched_again_only_if_it_is_little() {
     for (dropped, is_mended) in [(3, true), (BLOCKS - 1, false)] {
         let mut bench = Bench::new(0);
         bench.plan.join(0, Role::PageReader, bench.now);
-        bench.plan.set_eager(0, true);
+        bench.plan.set_pushing(0, Pushing::Everything);
         bench.want_all(11, 0);
         bench.run(avoids_the_disk);
         let Some(Action::Move(order, _)) = bench.pending.pop() else { panic!("nothing drains") };
@@ -234,7 +248,9 @@ fn after_any_events_everything_kept_reaches_the_disk_and_everything_is_let_go() 
             let (file, start) = (rng.u64(..3), rng.u64(..BLOCKS));
             let want = Want { owner, file, blocks: start..rng.u64(start + 1..=BLOCKS) };
             match rng.u8(..20) {
-                0 => bench.plan.want(want, [Priority::Urgent, Priority::Soon, Priority::Guess][rng.usize(..3)]),
+                0 => bench
+                    .plan
+                    .want(want, [Priority::Urgent, Priority::Near, Priority::Soon, Priority::Guess][rng.usize(..4)]),
                 1 => bench.plan.wait(Want { blocks: start..start + 1, ..want }, bench.now),
                 2 | 3 => bench.plan.cancel(rng.u64(10..=owner)),
                 4 => {
@@ -242,7 +258,9 @@ fn after_any_events_everything_kept_reaches_the_disk_and_everything_is_let_go() 
                     bench.plan.join(file, joined[joined.len() - 1].1, bench.now);
                 }
                 5 => joined.pop().into_iter().for_each(|(file, role)| bench.plan.leave(file, role, bench.now)),
-                6 => bench.plan.set_eager(file, rng.bool()),
+                6 => bench
+                    .plan
+                    .set_pushing(file, [Pushing::Nothing, Pushing::NearReaders, Pushing::Everything][rng.usize(..3)]),
                 7 => bench.plan.note_served(file, start * BLOCK_SIZE..want.blocks.end * BLOCK_SIZE),
                 8 => bench.wait(Duration::from_millis(rng.u64(..3000)), rng.i64(-20..80) << 20),
                 _ if bench.pending.is_empty() => {}

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use weightfs_cache::BLOCK_SIZE;
 
-use super::file::{File, Role, has_passed};
+use super::file::{File, Pushing, Role, has_passed};
 use super::scheduler::Scheduler;
 use super::table::Block;
 use super::{Action, FileId, Limits, Move, Place};
@@ -176,13 +176,17 @@ impl Tiers {
     ) -> Option<(Place, Range<u64>)> {
         let first = || file.idle_in(Block::Held).next().map(one_step);
         // A push would wait for the pages that the reader's request has locked.
-        let first_to_push = || {
-            let mut runs = file.idle_in(Block::Held).map(one_step);
-            let run = runs.find(|run| !scheduler.is_waited_for(id, run)).filter(|_| self.can_push())?;
-            Some((Place::Kernel, run))
-        };
+        let is_free = |run: &Range<u64>| self.can_push() && !scheduler.is_waited_for(id, run);
+        let first_to_push = || Some((Place::Kernel, file.idle_in(Block::Held).map(one_step).find(is_free)?));
         if is_pushed_at_once(file) {
-            return first_to_push();
+            if file.pushing == Pushing::Everything || !self.memory_takes(file, now) {
+                return first_to_push();
+            }
+            if let Some(near) = file.due_for_push(file.idle_in(Block::Held)).map(one_step).find(is_free) {
+                return Some((Place::Kernel, near));
+            }
+            let far = file.idle_in(Block::Held).find_map(|run| file.near.gaps(&run).next());
+            return Some((Place::Memory, one_step(far.filter(|_| self.can_write_memory(file))?)));
         }
         if self.memory_takes(file, now) && !file.is_mending {
             return Some((Place::Memory, first().filter(|_| self.can_write_memory(file))?));
@@ -205,7 +209,7 @@ impl Tiers {
 }
 
 fn is_pushed_at_once<P>(file: &File<P>) -> bool {
-    file.is_eager && file.can_be_pushed() && !file.is_shared && !file.is_mending
+    file.pushing != Pushing::Nothing && file.can_be_pushed() && !file.is_shared && !file.is_mending
 }
 
 fn is_hungry<P>(file: &File<P>, now: Instant) -> bool {
