@@ -1,19 +1,22 @@
-"""Starting and stopping the S3 stand-in and mounts, for the benchmarks beside race.py."""
+"""Starting and stopping the S3 stand-in, MinIO and mounts, for the benchmarks beside race.py."""
 
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import time
 import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 from race import ENVIRONMENT, WORK
 
 HERE = Path(__file__).resolve().parent
-__all__ = ["HERE", "WORK", "Endpoint", "Mount", "Server", "weightfs"]
+__all__ = ["HERE", "WORK", "Endpoint", "Mount", "Server", "minio", "weightfs"]
 
 
 class Endpoint:
@@ -44,6 +47,29 @@ class Server(Endpoint):
     def __exit__(self, *_: object) -> None:
         self.process.kill()
         self.process.wait()
+
+
+@contextmanager
+def minio(root: Path, has_tls: bool = False) -> Iterator[Endpoint]:
+    """A server with the bucket `models`."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    (certificates := root / f"certificates-{has_tls}").mkdir(parents=True)
+    (root / "data/models").mkdir(parents=True, exist_ok=True)
+    endpoint = Endpoint(f"http{'s' * has_tls}://{address}")
+    if has_tls:
+        request = "openssl req -x509 -newkey rsa:2048 -nodes -keyout private.key -out public.crt -subj /CN=minio"
+        extensions = " -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
+        subprocess.run((request + extensions).split(), cwd=certificates, capture_output=True, check=True)
+        endpoint.env["AWS_CA_BUNDLE"] = str(certificates / "public.crt")
+    keys = dict.fromkeys(["MINIO_ROOT_USER", "MINIO_ROOT_PASSWORD"], ENVIRONMENT["AWS_ACCESS_KEY_ID"])
+    command = ["minio", "server", "--quiet", "--address", address, "--certs-dir", str(certificates), str(root / "data")]
+    with subprocess.Popen(command, env={**os.environ, **keys, "MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}) as server:
+        try:
+            time.sleep(3)
+            yield endpoint
+        finally:
+            server.kill()
 
 
 def weightfs(server: Endpoint, *arguments: str) -> str:

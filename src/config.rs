@@ -41,6 +41,10 @@ pub struct MountConfig {
     pub file_mode: u16,
     pub dir_mode: u16,
     pub rights: Rights,
+    /// The bound on open files and failed saves together. With none, it is the cache's limit.
+    pub most_staged: Option<u64>,
+    /// Whose failed saves these are, where several tenants share the cache.
+    pub tenant: Option<String>,
     /// A Kubernetes volume: the cache is shared with other tenants, and something else holds the connection.
     pub is_volume: bool,
     /// Caches the model at the root from the start.
@@ -79,6 +83,11 @@ impl Rights {
         let (overwrite, delete) = (writable || allow_overwrite, writable || allow_delete);
         Self { create: overwrite || delete, overwrite, delete, edit: writable }
     }
+
+    /// The default. Nodes that write to one folder must see each other's changes at once.
+    pub fn metadata_ttl(self) -> Duration {
+        if self.create { Duration::ZERO } else { Duration::from_secs(60) }
+    }
 }
 
 impl Default for MountConfig {
@@ -87,7 +96,7 @@ impl Default for MountConfig {
             store: StoreConfig::default(),
             mount_point: PathBuf::new(),
             cache: CacheConfig::default(),
-            metadata_ttl: Duration::from_secs(60),
+            metadata_ttl: Rights::default().metadata_ttl(),
             read_timeout: Duration::from_secs(120),
             prefetch: intent::Mode::Auto,
             memory_target: None,
@@ -104,6 +113,8 @@ impl Default for MountConfig {
             file_mode: 0o644,
             dir_mode: 0o755,
             rights: Rights::default(),
+            most_staged: None,
+            tenant: None,
             is_volume: false,
             warm: false,
             log: LogConfig::default(),
@@ -127,6 +138,12 @@ impl CacheConfig {
 }
 
 impl MountConfig {
+    /// Whether the kernel checks modes. A pod's user does not own the files, and chmod by a stranger would be refused
+    /// before it reached us.
+    pub fn checks_permissions(&self) -> bool {
+        !(self.is_volume && self.rights.create)
+    }
+
     /// Opens the cache and prepares the store's client. Nothing is sent to the store.
     pub async fn start_blocks(&self) -> anyhow::Result<Arc<Blocks>> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);

@@ -14,11 +14,9 @@ pub mod intent;
 pub mod journal;
 pub mod logging;
 pub mod memory;
-pub mod namespace;
 pub mod options;
 pub mod origin;
 pub mod status;
-
 pub mod sys;
 pub mod text;
-pub mod upload;
+pub mod tree;

@@ -15,7 +15,7 @@ const MIB: u64 = 1 << 20;
 
 /// Mountpoint's flags that have no equal here, each with what to do instead.
 const UNSUPPORTED: &[(&str, &str)] = &[
-    ("incremental-upload", "files are staged on the cache disk and uploaded whole; --writable allows appends"),
+    ("incremental-upload", "files are staged on the cache disk and published whole; --writable allows appends"),
     ("transfer-acceleration", "give the accelerated endpoint in --endpoint-url"),
     ("dual-stack", "give the dual-stack endpoint in --endpoint-url"),
     ("cache-xz", "the cache is on local disk only"),
@@ -105,9 +105,10 @@ pub struct MountOptions {
     /// What to fetch ahead of the loader
     #[arg(long, value_enum, default_value_t, help_heading = "Reading")]
     pub prefetch: intent::Mode,
-    /// How long listings are believed: seconds, `indefinite` or `minimal`
-    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = parse_ttl, help_heading = "Reading")]
-    pub metadata_ttl: Duration,
+    /// How long listings are believed: seconds, `indefinite` or `minimal` [default: 60, or `minimal` on a mount that
+    /// allows changes]
+    #[arg(long, value_name = "SECONDS", value_parser = parse_ttl, help_heading = "Reading")]
+    pub metadata_ttl: Option<Duration>,
     /// How long a read waits for the store before it fails
     #[arg(long, value_name = "SECONDS", default_value = "120", value_parser = parse_timeout, help_heading = "Reading")]
     pub read_timeout: Duration,
@@ -148,6 +149,9 @@ pub struct MountOptions {
     /// The size of an upload's parts; a bare number is bytes [default: 16MiB, or more for files over 156GiB]
     #[arg(long, alias = "write-part-size", value_name = "SIZE", value_parser = parse_part_size, help_heading = "Writing")]
     pub part_size: Option<u64>,
+    /// Bound the files being written and the failed saves together; a bare number is MiB [default: the cache's limit]
+    #[arg(long, value_name = "SIZE", value_parser = parse_mebibytes, help_heading = "Writing")]
+    pub max_staging_size: Option<u64>,
     /// Server-side encryption for new objects
     #[arg(long, value_parser = ["AES256", "aws:kms", "aws:kms:dsse"], help_heading = "Writing")]
     pub sse: Option<String>,
@@ -232,6 +236,7 @@ impl MountOptions {
         let (sse, sse_kms_key_id, storage_class) =
             (self.sse.clone(), self.sse_kms_key_id.clone(), self.storage_class.clone());
         let defaults = MountConfig::default();
+        let rights = Rights::new(self.writable, self.allow_overwrite, self.allow_delete);
         Ok(MountConfig {
             store: StoreConfig {
                 sse,
@@ -242,7 +247,7 @@ impl MountOptions {
             },
             mount_point,
             cache,
-            metadata_ttl: self.metadata_ttl,
+            metadata_ttl: self.metadata_ttl.unwrap_or(rights.metadata_ttl()),
             read_timeout: self.read_timeout,
             prefetch: self.prefetch,
             memory_target: self.memory_target,
@@ -262,7 +267,8 @@ impl MountOptions {
             gid: self.gid.unwrap_or(defaults.gid),
             file_mode: self.file_mode.unwrap_or(defaults.file_mode),
             dir_mode: self.dir_mode.unwrap_or(defaults.dir_mode),
-            rights: Rights::new(self.writable, self.allow_overwrite, self.allow_delete),
+            rights,
+            most_staged: self.max_staging_size,
             ..defaults
         })
     }

@@ -100,4 +100,6 @@ pub struct FailedSave {
     pub staged_file: PathBuf,
     pub bytes: u64,
     pub reason: String,
+    /// Its writer was killed or a write failed, so it may be half of a file.
+    pub is_partial: bool,
 }

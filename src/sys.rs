@@ -12,6 +12,7 @@ use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, s
 const FUSE_IOCTLS: u8 = 229;
 nix::ioctl_read!(ioctl_clone, FUSE_IOCTLS, 0, u32);
 nix::ioctl_write_ptr!(ioctl_backing_close, FUSE_IOCTLS, 2, u32);
+nix::ioctl_read_bad!(ioctl_unsent, libc::TIOCOUTQ, libc::c_int);
 
 /// Lets the process keep many cache files open, and keeps receive buffers from being mapped anew for each read.
 pub fn tune_process() {
@@ -74,6 +75,24 @@ pub fn resident_pages(file: &std::fs::File, offset: u64, length: usize) -> io::R
     // SAFETY: the range is mapped, and `pages` has one byte for each of its pages.
     Errno::result(unsafe { libc::mincore(mapping.as_mut_ptr().cast(), length, pages.as_mut_ptr()) })?;
     Ok(pages.into_iter().map(|page| page & 1 != 0).collect())
+}
+
+/// The bytes in this process's sockets that their peers have not acknowledged yet.
+pub fn unsent_bytes() -> u64 {
+    let mut total = 0;
+    for entry in std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten() {
+        let is_socket = std::fs::read_link(entry.path()).is_ok_and(|to| to.to_string_lossy().starts_with("socket:"));
+        let Some(descriptor) = entry.file_name().to_str().and_then(|name| name.parse().ok()).filter(|_| is_socket)
+        else {
+            continue;
+        };
+        let mut unsent = 0;
+        // SAFETY: the call writes one int, which outlives it. On a descriptor that was closed meanwhile it just fails.
+        if unsafe { ioctl_unsent(descriptor, &mut unsent) }.is_ok() {
+            total += unsent.unsigned_abs() as u64;
+        }
+    }
+    total
 }
 
 pub fn page_size() -> usize {

@@ -33,6 +33,16 @@ pub fn below<'p>(directory: &str, path: &'p str) -> Option<&'p str> {
     if directory.is_empty() { Some(path) } else { path.strip_prefix(directory)?.strip_prefix('/') }
 }
 
+/// Whether `path` is `outer` or lies below it.
+pub fn is_within(outer: &str, path: &str) -> bool {
+    path == outer || below(outer, path).is_some()
+}
+
+/// What `path` is called once `from` has been renamed to `to`, if that concerns it.
+pub fn moved_path(path: &str, from: &str, to: &str) -> Option<String> {
+    if path == from { Some(to.to_owned()) } else { below(from, path).map(|rest| join_path(to, rest)) }
+}
+
 #[cfg(test)]
 mod tests {
     #[test]

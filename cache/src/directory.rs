@@ -72,6 +72,11 @@ impl Paths {
     pub fn is_mapped(&self) -> bool {
         File::open(&self.data).is_ok_and(|data| crate::sys::is_open_elsewhere(&data))
     }
+
+    /// Whether the bytes would stay on the disk without this object, as after a rename.
+    pub fn has_other_name(&self) -> bool {
+        fs::metadata(&self.data).is_ok_and(|data| data.nlink() > 1)
+    }
 }
 
 impl Cache {
@@ -171,6 +176,19 @@ impl Cache {
     pub fn trim(&self, target: u64) -> Usage {
         self.0.trim(target);
         self.usage()
+    }
+
+    /// Counts `bytes` more of the files in [`crate::STAGING_DIRECTORY`] against the limit, and evicts objects to make room.
+    /// They count even if none can be evicted, because unsaved bytes matter more than the limit.
+    pub fn stage(&self, bytes: u64) {
+        if self.0.spend(bytes, || Ok(bytes)).is_err() {
+            let _ = self.0.ledger.update(|balance| balance.charge(bytes));
+        }
+    }
+
+    /// Takes back what [`Self::stage`] has counted.
+    pub fn unstage(&self, bytes: u64) {
+        let _ = self.0.ledger.update(|balance| balance.used = balance.used.saturating_sub(bytes));
     }
 
     /// The shared count of bytes on disk, and this handle's limit.

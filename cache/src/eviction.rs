@@ -6,14 +6,14 @@
 use std::fs::{self, File, OpenOptions};
 use std::io;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 use nix::fcntl::{FallocateFlags, fallocate};
 
 use crate::directory::{Paths, Shared};
 use crate::lock::{self, Mode};
-use crate::{BLOCK_SIZE, Error, Result, map};
+use crate::{BLOCK_SIZE, Error, Result, STAGING_DIRECTORY, map};
 
 /// The objects that the last scan found, most recently used first.
 #[derive(Default)]
@@ -81,7 +81,7 @@ impl Shared {
     pub fn evict(&self, paths: &Paths) -> bool {
         let Ok(file) = OpenOptions::new().write(true).open(&paths.map) else { return false };
         let unused = lock::try_lock(&file, Mode::Exclusive, &map::IN_USE).unwrap_or(false);
-        unused && !paths.pin.exists() && !paths.is_mapped() && self.unlink(paths, &file)
+        unused && !paths.pin.exists() && (paths.has_other_name() || !paths.is_mapped()) && self.unlink(paths, &file)
     }
 
     /// Removes an object whoever has it open. They keep their unlinked files.
@@ -93,9 +93,15 @@ impl Shared {
         self.files().filter(|path| has_extension(path, "map")).map(|path| Paths::beside(&path))
     }
 
-    fn files(&self) -> impl Iterator<Item = std::path::PathBuf> {
-        let children = |path: &Path| fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path());
-        children(&self.root.join("objects")).flat_map(move |folder| children(&folder))
+    fn files(&self) -> impl Iterator<Item = PathBuf> {
+        grandchildren(&self.root.join("objects"))
+    }
+
+    /// A staged file with a second name has become an object, and is counted as one.
+    fn staged_bytes(&self) -> u64 {
+        let files = grandchildren(&self.root.with_file_name(STAGING_DIRECTORY));
+        let files = files.filter_map(|path| fs::metadata(path).ok());
+        files.filter(|file| file.nlink() == 1).map(|file| file.len()).sum()
     }
 
     fn unlink(&self, paths: &Paths, map: &File) -> bool {
@@ -146,7 +152,7 @@ impl Shared {
     /// Lists the objects and corrects the ledger, without holding its lock meanwhile.
     fn scan(&self) -> Vec<(SystemTime, Paths)> {
         let charged_before = self.ledger.update(|balance| balance.charged).unwrap_or(0);
-        let (mut found, mut total) = (Vec::new(), 0);
+        let (mut found, mut total) = (Vec::new(), self.staged_bytes());
         for path in self.files() {
             let Ok(metadata) = fs::metadata(&path) else { continue };
             let paths = Paths::beside(&path);
@@ -163,6 +169,11 @@ impl Shared {
         found.sort_by_key(|(last_used, _)| std::cmp::Reverse(*last_used));
         found
     }
+}
+
+fn grandchildren(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let children = |path: &Path| fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path());
+    children(folder).flat_map(move |child| children(&child))
 }
 
 fn has_extension(path: &Path, extension: &str) -> bool {

@@ -24,6 +24,9 @@ pub use seal::{Pages, Trust};
 /// The unit in which objects are fetched and recorded as present.
 pub const BLOCK_SIZE: u64 = 1 << 20;
 
+/// The folder beside the cache's own in which files wait to be uploaded, in a folder for each mount.
+pub const STAGING_DIRECTORY: &str = "staging-v1";
+
 /// Why the cache could not do something, and so what the caller does next.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]

@@ -27,6 +27,10 @@ allowedEndpoints: ["*"]
 allowedBuckets: ["*"]
 # Lets persistent volumes, and never inline ones, use the credentials of the driver's own pod or node.
 allowNodeCredentials: false
+# If false, a volume that could change a bucket is refused.
+allowWritableVolumes: true
+# Each writable volume's quota for open files and failed saves, such as 200Gi. Empty means the cache's size.
+maxStagingSize: ""
 
 webIdentity:
   # Has kubelet send each pod's service-account token.

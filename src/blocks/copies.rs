@@ -54,6 +54,8 @@ pub(super) struct Copies {
     /// Counts the bytes fetched, for the load that this file is part of.
     pub meter: Mutex<Arc<AtomicU64>>,
     pub has_allocated_ahead: AtomicBool,
+    /// This mount has deleted or replaced the object, so it leaves the disk when it is closed.
+    pub is_deleted: AtomicBool,
 }
 
 /// The object in one cache. It is opened on first use.
@@ -89,6 +91,7 @@ impl Copies {
             changed: Notify::new(),
             meter: Mutex::default(),
             has_allocated_ahead: AtomicBool::new(false),
+            is_deleted: AtomicBool::new(false),
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod blob;
 mod buffers;
+mod changes;
 mod copies;
 mod flight;
 mod moves;
@@ -227,7 +228,12 @@ impl Blocks {
         let blocks = self.clone();
         match action {
             Action::Fetch(flight) => drop(self.runtime.spawn(flight::fly(blocks, copies, flight))),
-            Action::Close { .. } => copies.close(),
+            Action::Close { .. } => {
+                copies.close();
+                if copies.is_deleted.load(Ordering::Relaxed) {
+                    self.runtime.spawn_blocking(move || blocks.cache.remove(&copies.name, copies.size));
+                }
+            }
             action => drop(self.runtime.spawn_blocking(move || {
                 blocks.work_on(action, &copies);
                 copies.changed.notify_waiters();

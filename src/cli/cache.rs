@@ -1,5 +1,6 @@
 //! `weightfs cache`.
 
+use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, ensure};
@@ -10,13 +11,15 @@ use super::output::{self, percent};
 use super::target::Target;
 use crate::catalog::Label;
 use crate::options::{CacheOptions, StoreOptions, parse_mebibytes};
-use crate::text::{below, size};
+use crate::text::{is_within, size};
+use crate::tree::failed;
 
 /// Look at and tidy the cache; safe beside live mounts
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   weightfs cache list
   weightfs cache prune --unused-days 30
+  weightfs cache prune --failed-saves
   weightfs cache pin s3://models/llama
   weightfs cache verify /mnt/models/llama")]
 pub struct Arguments {
@@ -30,6 +33,9 @@ pub struct Arguments {
     /// For prune: only objects that have not been used for this long
     #[arg(long, value_name = "DAYS")]
     unused_days: Option<u32>,
+    /// For prune: remove the bytes of failed saves, which exist nowhere else, in place of cached objects
+    #[arg(long, conflicts_with = "keep")]
+    failed_saves: bool,
     /// Print the objects concerned as JSON
     #[arg(long)]
     json: bool,
@@ -73,9 +79,13 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
         .transpose()?;
     let config = target.as_ref().map_or_else(|| arguments.cache.resolve(), |target| Ok(target.config.cache.clone()))?;
     let cache = config.open()?;
+    if arguments.failed_saves {
+        ensure!(arguments.action == Action::Prune, "--failed-saves is for prune; `weightfs status` lists them");
+        return prune_failed_saves(arguments, target.as_ref(), &config.directory, &cache);
+    }
     let is_chosen = |label: &Label| {
         target.as_ref().is_none_or(|Target { config, path }| {
-            label.bucket == config.store.source.bucket && (label.key == *path || below(path, &label.key).is_some())
+            label.bucket == config.store.source.bucket && is_within(path, &label.key)
         })
     };
     let mut entries: Vec<_> =
@@ -117,15 +127,43 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     Ok(())
 }
 
+fn prune_failed_saves(
+    arguments: &Arguments,
+    target: Option<&Target>,
+    directory: &Path,
+    cache: &Cache,
+) -> anyhow::Result<()> {
+    let url = target.map(|target| format!("s3://{}/{}", target.config.store.source.bucket, target.path));
+    let mut removed = Vec::new();
+    for save in failed::list(directory).map(|label| label.save) {
+        let is_chosen = url.as_ref().is_none_or(|url| is_within(url.trim_end_matches('/'), &save.url));
+        if is_chosen && is_unused_for(arguments.unused_days, save.staged_file.metadata()?.modified()?) {
+            failed::remove(&save.staged_file);
+            removed.push(save);
+        }
+    }
+    let used = cache.trim(u64::MAX).used;
+    if arguments.json {
+        let report =
+            serde_json::json!({ "directory": directory, "used_bytes": used, "objects": [], "failed_saves": removed });
+        return output::json(&report);
+    }
+    output::table(["SIZE", "REMOVED"], removed.iter().map(|save| [size(save.bytes), save.url.clone()]));
+    say!("{} in {directory:?}", size(used));
+    Ok(())
+}
+
+fn is_unused_for(days: Option<u32>, last_used: SystemTime) -> bool {
+    days.is_none_or(|days| last_used.elapsed().is_ok_and(|unused| unused.as_secs() >= u64::from(days) * 86_400))
+}
+
 /// Returns `None` for an object that the action passes over, or that was evicted meanwhile.
 fn act(arguments: &Arguments, cache: &Cache, label: &Label, mut entry: Entry) -> Result<Option<Row>, Error> {
     let outcome = match arguments.action {
         Action::List => Ok(None),
         Action::Prune => {
-            let is_old =
-                |days| entry.last_used.elapsed().is_ok_and(|unused| unused.as_secs() >= u64::from(days) * 86_400);
-            let is_due =
-                arguments.unused_days.is_none_or(is_old) && arguments.keep.is_none_or(|keep| cache.usage().used > keep);
+            let is_due = is_unused_for(arguments.unused_days, entry.last_used)
+                && arguments.keep.is_none_or(|keep| cache.usage().used > keep);
             if is_due && cache.remove(&entry.name, entry.size) { Ok(None) } else { Err(Error::Absent) }
         }
         Action::Verify => cache.existing(&entry.name, entry.size).and_then(|object| object.verify()).map(Some),

@@ -45,6 +45,12 @@ pub struct Arguments {
     /// Bound the memory in which all volumes' bytes wait for the cache disk; a bare number is MiB, and 0 turns it off
     #[arg(long, value_name = "SIZE", value_parser = parse_mebibytes)]
     max_borrowed_memory: Option<u64>,
+    /// Refuse volumes that could change a bucket
+    #[arg(long)]
+    forbid_writable_volumes: bool,
+    /// Bound each volume's open files and failed saves; a bare number is MiB [default: the cache's limit]
+    #[arg(long, value_name = "SIZE", value_parser = parse_mebibytes)]
+    max_staging_size: Option<u64>,
     /// Serve /metrics and /healthz here
     #[arg(long, value_name = "ADDRESS")]
     metrics_address: Option<SocketAddr>,
@@ -74,6 +80,8 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
         lends_node_credentials: arguments.allow_node_credentials,
         memory_target: arguments.memory_target,
         most_borrowed: arguments.max_borrowed_memory,
+        allows_writing: !arguments.forbid_writable_volumes,
+        most_staged: arguments.max_staging_size,
     };
     let node_id = arguments.node_id.unwrap_or(nix::unistd::gethostname()?.to_string_lossy().into_owned());
     let Arguments { name, kubelet_directory, metrics_address, .. } = arguments;

@@ -47,6 +47,9 @@ pub struct Policy {
     pub lends_node_credentials: bool,
     pub memory_target: Option<u64>,
     pub most_borrowed: Option<u64>,
+    pub allows_writing: bool,
+    /// Each volume's quota. A volume may ask for less.
+    pub most_staged: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -139,6 +142,10 @@ pub fn config(request: &PublishRequest, policy: &Policy, credentials_file: &Path
     if request.readonly || options.read_only || access_mode.is_some_and(|mode| mode.is_read_only()) {
         config.rights = Rights::default();
     }
+    ensure!(
+        policy.allows_writing || !config.rights.create,
+        "the chart's allowWritableVolumes forbids writable volumes; remove writable and the options that allow changes"
+    );
     if config.rights.create {
         (config.file_mode, config.dir_mode) = (options.file_mode.unwrap_or(0o666), options.dir_mode.unwrap_or(0o777));
     }
@@ -147,6 +154,9 @@ pub fn config(request: &PublishRequest, policy: &Policy, credentials_file: &Path
         audience: Audience::Everyone,
         is_volume: true,
         warm: switch("warm")?,
+        metadata_ttl: options.metadata_ttl.unwrap_or(config.rights.metadata_ttl()),
+        most_staged: [config.most_staged, policy.most_staged].into_iter().flatten().min(),
+        tenant: attribute("csi.storage.k8s.io/pod.namespace").map(str::to_owned),
         memory_target,
         most_borrowed: policy.most_borrowed,
         log,
@@ -167,6 +177,15 @@ mod tests {
     use super::*;
 
     fn resolve(inline: bool, attributes: &[(&str, &str)], flags: &[&str]) -> Result<MountConfig, String> {
+        resolve_under(true, inline, attributes, flags)
+    }
+
+    fn resolve_under(
+        allows_writing: bool,
+        inline: bool,
+        attributes: &[(&str, &str)],
+        flags: &[&str],
+    ) -> Result<MountConfig, String> {
         let globs = |pattern| GlobSet::new([Glob::new(pattern).unwrap()]).unwrap();
         let policy = Policy {
             cache: CacheConfig { directory: "/cache".into(), limit: None },
@@ -176,6 +195,8 @@ mod tests {
             lends_node_credentials: true,
             memory_target: None,
             most_borrowed: None,
+            allows_writing,
+            most_staged: Some(100 << 20),
         };
         let base = [("bucketName", "models"), ("csi.storage.k8s.io/ephemeral", if inline { "true" } else { "false" })];
         let mount = MountVolume { mount_flags: flags.iter().map(|flag| flag.to_string()).collect() };
@@ -202,6 +223,23 @@ mod tests {
         let config = resolve(false, &[("authenticationSource", "driver"), ("cache", "emptyDir")], &flags).unwrap();
         assert_eq!((config.store.source.to_string(), config.uid), ("s3://models/llama/".to_owned(), 1000));
         assert_eq!((config.rights, config.cache.directory), (Rights::new(false, false, true), "/cache".into()));
+    }
+
+    #[test]
+    fn a_writable_volume_sees_others_at_once_and_keeps_to_its_quota() {
+        let writable = ("writable", "true");
+        let config = resolve(false, &[writable], &["max-staging-size 1Gi"]).unwrap();
+        assert_eq!((config.metadata_ttl.as_secs(), config.most_staged), (0, Some(100 << 20)));
+        assert_eq!(resolve(false, &[writable], &["max-staging-size 5"]).unwrap().most_staged, Some(5 << 20));
+        assert_eq!(resolve(false, &[], &[]).unwrap().metadata_ttl.as_secs(), 60);
+    }
+
+    #[test]
+    fn an_operator_can_forbid_every_way_of_writing() {
+        let forbid = |attributes, flags| resolve_under(false, false, attributes, flags);
+        assert!(forbid(&[("writable", "true")], &[]).unwrap_err().contains("allowWritableVolumes"));
+        assert!(forbid(&[], &["allow-delete"]).unwrap_err().contains("allowWritableVolumes"));
+        assert!(forbid(&[], &[]).is_ok());
     }
 
     #[test]

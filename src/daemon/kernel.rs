@@ -63,11 +63,8 @@ pub fn mount(config: &MountConfig) -> anyhow::Result<OwnedFd> {
     // The name passes through option lists, where other characters have meanings.
     let source =
         config.store.source.to_string().replace(|c: char| !c.is_ascii_alphanumeric() && !":/.-_".contains(c), "_");
-    let shared = [
-        // A pod's user does not own the files, and chmod by a stranger would be refused before it reached us.
-        (!(config.is_volume && config.rights.create), "default_permissions"),
-        (config.audience != Audience::Nobody, "allow_other"),
-    ];
+    let shared =
+        [(config.checks_permissions(), "default_permissions"), (config.audience != Audience::Nobody, "allow_other")];
     let flags = [(!config.rights.create, "ro", MsFlags::MS_RDONLY), (config.no_exec, "noexec", MsFlags::MS_NOEXEC)];
     let shared: String = shared.iter().filter(|option| option.0).map(|option| format!(",{}", option.1)).collect();
     let flags = flags.iter().filter(|flag| flag.0);

@@ -4,11 +4,27 @@ use std::fs;
 use std::sync::Arc;
 use std::time::Duration;
 
+use nix::sys::signal::Signal;
 use tokio::sync::Notify;
 
 /// Set in the id of a request that the kernel has sent a second time.
 const RESENT: u64 = 1 << 63;
-const SIGKILL_BIT: u64 = 1 << 8;
+const SIGKILL_BIT: u64 = bit(Signal::SIGKILL);
+/// Signals that programs get as they run, and that are no request to stop. The real-time ones count too.
+const ROUTINE_SIGNALS: u64 = bit(Signal::SIGCHLD)
+    | bit(Signal::SIGURG)
+    | bit(Signal::SIGWINCH)
+    | bit(Signal::SIGPROF)
+    | bit(Signal::SIGVTALRM)
+    | bit(Signal::SIGCONT)
+    | bit(Signal::SIGIO)
+    | u64::MAX << 31;
+const PENDING: [&str; 2] = ["SigPnd:", "ShdPnd:"];
+const SIGNAL_POLL: Duration = Duration::from_millis(100);
+
+const fn bit(signal: Signal) -> u64 {
+    1 << (signal as u64 - 1)
+}
 
 #[derive(Clone)]
 pub struct Caller {
@@ -48,12 +64,33 @@ impl Caller {
         }
     }
 
+    /// Like [`Self::unless_killed`], for a call that may fail with EINTR.
+    pub async fn unless_interrupted<T>(&self, work: impl Future<Output = super::Result<T>>) -> super::Result<T> {
+        tokio::select! {
+            outcome = work => outcome,
+            () = self.interrupted() => Err(fuser::Errno::EINTR),
+        }
+    }
+
+    /// Whether it is one of this process's own threads.
+    pub fn is_own(&self) -> bool {
+        std::path::Path::new(&format!("/proc/self/task/{}", self.thread)).exists()
+    }
+
+    /// The kernel tells of the first signal only, so later ones are looked for.
+    async fn interrupted(&self) {
+        self.interrupt.notified().await;
+        while self.thread != 0 && self.signals(&PENDING) & !self.signals(&["SigBlk:"]) & !ROUTINE_SIGNALS == 0 {
+            tokio::time::sleep(SIGNAL_POLL).await;
+        }
+    }
+
     /// Returns once the thread is being killed. A mere signal must not end a wait: the fault would become SIGBUS.
     async fn killed(&self) {
         loop {
             // The kernel sends no interrupt for readahead or direct reads.
-            tokio::time::sleep(Duration::from_millis(100)).await;
-            if self.has_sigkill_in(&["SigPnd:", "ShdPnd:"]) {
+            tokio::time::sleep(SIGNAL_POLL).await;
+            if self.signals(&PENDING) & SIGKILL_BIT != 0 {
                 return;
             }
         }
@@ -69,24 +106,13 @@ impl Caller {
         let exit_code =
             stat.rsplit_once(") ").and_then(|(_, fields)| fields.split(' ').nth(49)?.trim().parse::<u32>().ok());
         // The threads of a process that exits normally are ended by a SIGKILL of their own, which does not count.
-        exit_code.is_some_and(|code| code & 0x7f != 0) || self.has_sigkill_in(&["ShdPnd:"])
+        exit_code.is_some_and(|code| code & 0x7f != 0) || self.signals(&["ShdPnd:"]) & SIGKILL_BIT != 0
     }
 
-    /// Whether the process can still write to the file through another descriptor, as after `dup`.
-    pub fn still_writes(&self, inodes: [u64; 2]) -> bool {
-        can_write(self.thread, inodes)
-    }
-
-    /// Whether it has passed the file on to a child, as `subprocess.Popen(stdout=file)` does.
-    pub fn has_child_that_writes(&self, inodes: [u64; 2]) -> bool {
-        let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", self.thread)).unwrap_or_default();
-        children.split_whitespace().filter_map(|child| child.parse().ok()).any(|child| can_write(child, inodes))
-    }
-
-    fn has_sigkill_in(&self, masks: &[&str]) -> bool {
-        self.status_fields(masks)
-            .iter()
-            .any(|mask| u64::from_str_radix(mask, 16).is_ok_and(|mask| mask & SIGKILL_BIT != 0))
+    /// The signals in any of these masks.
+    fn signals(&self, masks: &[&str]) -> u64 {
+        let masks = self.status_fields(masks).into_iter().filter_map(|mask| u64::from_str_radix(&mask, 16).ok());
+        masks.fold(0, |all, mask| all | mask)
     }
 
     fn status_fields(&self, names: &[&str]) -> Vec<String> {
@@ -94,16 +120,4 @@ impl Caller {
         let values = status.lines().filter_map(|line| names.iter().find_map(|name| line.strip_prefix(name)));
         values.map(|value| value.trim().to_owned()).collect()
     }
-}
-
-/// Reads `fdinfo` and never follows `fd`, which would send a request to this very mount.
-fn can_write(thread: u32, inodes: [u64; 2]) -> bool {
-    let descriptors = fs::read_dir(format!("/proc/{thread}/fdinfo")).into_iter().flatten().flatten();
-    descriptors.filter_map(|entry| fs::read_to_string(entry.path()).ok()).any(|info| {
-        let field = |name, radix| {
-            u64::from_str_radix(info.lines().find_map(|line| line.strip_prefix(name))?.trim(), radix).ok()
-        };
-        field("ino:", 10).is_some_and(|inode| inodes.contains(&inode))
-            && field("flags:", 8).is_some_and(|flags| flags & 3 != 0)
-    })
 }

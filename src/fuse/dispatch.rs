@@ -14,8 +14,8 @@ use fuser::{
 use super::caller::Caller;
 use super::names::Answer;
 use super::{Fs, Result, session};
-use crate::namespace::MAX_NAME_LENGTH;
 use crate::sys;
+use crate::tree::{self, Edit, MAX_NAME_LENGTH};
 
 pub(super) struct Dispatcher(pub Arc<Fs>);
 
@@ -29,6 +29,7 @@ impl Fs {
         let (id, work) = (caller.request, work(self.clone(), caller));
         let answer = async move {
             work.await;
+            fs.tree.note_answered(id);
             fs.pending.lock().remove(&id);
             fs.note_answer();
         };
@@ -59,10 +60,10 @@ fn reply_attributes(reply: ReplyAttr, outcome: Result<(fuser::FileAttr, std::tim
     }
 }
 
-fn reply_written(reply: ReplyWrite, length: usize, outcome: Result<()>) {
+fn reply_written(reply: ReplyWrite, length: usize, outcome: tree::Result<()>) {
     match outcome {
         Ok(()) => reply.written(length as u32),
-        Err(errno) => reply.error(errno),
+        Err(error) => reply.error(error.into()),
     }
 }
 
@@ -88,9 +89,12 @@ impl Filesystem for Dispatcher {
         self.0.table.lock().forget(node.0, lookups);
     }
 
-    fn getattr(&self, _: &Request, node: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        reply_attributes(reply, self.0.getattr(node.0));
-        self.0.note_answer();
+    fn getattr(&self, request: &Request, node: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        if let Some(outcome) = self.0.file_attributes(node.0) {
+            reply_attributes(reply, outcome);
+            return self.0.note_answer();
+        }
+        self.0.spawn(request, async move |fs, caller| reply_attributes(reply, fs.getattr(&caller, node.0).await));
     }
 
     /// Modes, owners and times are accepted and not kept, so that every file stays readable by the mount's users.
@@ -118,7 +122,10 @@ impl Filesystem for Dispatcher {
                 Some(size) => fs.truncate(&caller, node.0, handle.map(|handle| handle.0), size).await,
                 None => fs.require(true),
             };
-            reply_attributes(reply, outcome.and_then(|()| fs.getattr(node.0)));
+            match outcome {
+                Ok(()) => reply_attributes(reply, fs.getattr(&caller, node.0).await),
+                Err(errno) => reply.error(errno),
+            }
         });
     }
 
@@ -154,22 +161,27 @@ impl Filesystem for Dispatcher {
         offset: u64,
         data: &[u8],
         _: WriteFlags,
-        _: OpenFlags,
+        flags: OpenFlags,
         owner: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        let (draft, owner) = match self.0.draft_of(handle.0) {
-            Ok(draft) => (draft, owner.map(|owner| owner.0)),
+        let draft = match self.0.draft_of(handle.0) {
+            Ok(draft) => draft,
             Err(errno) => return reply.error(errno),
         };
-        if let Ok(_turn) = draft.turn.try_read() {
-            reply_written(reply, data.len(), self.0.write(handle.0, &draft, owner, offset, data));
+        if let Some(owner) = owner {
+            self.0.note_writer(handle.0, owner.0);
+        }
+        // The kernel's idea of the end may be another node's. A resent append may have been made already.
+        let appends = flags.0 & nix::libc::O_APPEND != 0 && !Caller::new(request).is_resent;
+        let offset = (!appends).then_some(offset);
+        if let Some(outcome) = self.0.tree.try_edit(&draft, Edit::Write(offset, data)) {
+            reply_written(reply, data.len(), outcome);
             return self.0.note_answer();
         }
         let data = data.to_vec();
         self.0.spawn(request, async move |fs, _| {
-            let _turn = draft.turn.read().await;
-            reply_written(reply, data.len(), fs.write(handle.0, &draft, owner, offset, &data));
+            reply_written(reply, data.len(), fs.tree.edit(&draft, Edit::Write(offset, &data)).await);
         });
     }
 
@@ -209,7 +221,7 @@ impl Filesystem for Dispatcher {
     }
 
     fn releasedir(&self, _: &Request, _: INodeNo, handle: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
-        self.0.open_directories.lock().remove(&handle.0);
+        self.0.cursors.release(handle.0);
         reply.ok();
     }
 
@@ -217,11 +229,14 @@ impl Filesystem for Dispatcher {
         reply.ok();
     }
 
-    /// The room that a write has is the room on the staging disk.
+    /// The room that a write has is the room on the staging disk, within the bound on staging.
     fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
         match nix::sys::statvfs::statvfs(&self.0.config.cache.directory) {
             Ok(disk) => {
-                let (free, unit) = (disk.blocks_available(), disk.fragment_size() as u32);
+                let (mut free, unit) = (disk.blocks_available(), disk.fragment_size() as u32);
+                if self.0.config.rights.create {
+                    free = free.min(self.0.tree.staging_room() / u64::from(unit.max(1)));
+                }
                 reply.statfs(
                     disk.blocks(),
                     free,
@@ -245,13 +260,13 @@ impl Filesystem for Dispatcher {
         name: &OsStr,
         _: u32,
         _: u32,
-        _: i32,
+        flags: i32,
         _: bool,
         _: Owner,
         reply: ReplyCreate,
     ) {
         let name = name.to_owned();
-        self.0.spawn(request, async move |fs, caller| match fs.create(&caller, parent.0, &name).await {
+        self.0.spawn(request, async move |fs, caller| match fs.create(&caller, parent.0, &name, flags).await {
             Ok((answer, opened)) => {
                 reply.created(
                     &answer.name_ttl,
@@ -265,13 +280,14 @@ impl Filesystem for Dispatcher {
         });
     }
 
-    fn mkdir(&self, _: &Request, parent: INodeNo, name: &OsStr, _: u32, _: u32, _: Owner, reply: ReplyEntry) {
-        reply_entry(reply, self.0.mkdir(parent.0, name));
+    fn mkdir(&self, request: &Request, parent: INodeNo, name: &OsStr, _: u32, _: u32, _: Owner, reply: ReplyEntry) {
+        let name = name.to_owned();
+        self.0.spawn(request, async move |fs, caller| reply_entry(reply, fs.mkdir(&caller, parent.0, &name).await));
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let name = name.to_owned();
-        self.0.spawn(request, async move |fs, _| reply_empty(reply, fs.unlink(parent.0, &name).await));
+        self.0.spawn(request, async move |fs, caller| reply_empty(reply, fs.unlink(&caller, parent.0, &name).await));
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
@@ -290,13 +306,10 @@ impl Filesystem for Dispatcher {
         _: Option<Owner>,
         reply: ReplyEmpty,
     ) {
-        match self.0.child_path(parent.0, name).and_then(|from| Ok((from, self.0.child_path(new_parent.0, new_name)?)))
-        {
-            Ok((from, to)) => self.0.spawn(request, async move |fs, caller| {
-                reply_empty(reply, fs.rename(&caller, &from, &to, flags).await)
-            }),
-            Err(errno) => reply.error(errno),
-        }
+        let (name, new_name) = (name.to_owned(), new_name.to_owned());
+        self.0.spawn(request, async move |fs, caller| {
+            reply_empty(reply, fs.rename(&caller, [(parent.0, &name), (new_parent.0, &new_name)], flags).await);
+        });
     }
 
     fn mknod(&self, _: &Request, _: INodeNo, _: &OsStr, _: u32, _: u32, _: u32, _: Owner, reply: ReplyEntry) {

@@ -1,23 +1,28 @@
 //! The kernel's side: nodes, open modes, replies and errno.
 
 mod caller;
+mod changes;
+mod close;
+mod descriptors;
 mod dispatch;
+mod folders;
 mod names;
 mod open;
+mod open_to_write;
 mod pages;
 mod passthrough;
 mod read;
 mod session;
 mod side_threads;
 mod table;
-mod tree;
+mod threads;
 mod write;
 
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use fuser::Errno;
 use parking_lot::Mutex;
@@ -28,11 +33,10 @@ use crate::blocks::{Blocks, Joined};
 use crate::config::MountConfig;
 use crate::intent::{Loads, Reader};
 use crate::journal::{Inheritance, Journal};
-use crate::namespace::{Fallback, Namespace};
 use crate::origin::{ErrorKind, StoreError};
 use crate::status::{CacheStatus, Counters, Status};
 use crate::text;
-use crate::upload::Uploads;
+use crate::tree::{self, Reading, Stage, Tree};
 use passthrough::Passthrough;
 pub use session::Session;
 use table::Table;
@@ -43,31 +47,24 @@ type Result<T> = std::result::Result<T, Errno>;
 pub struct Fs {
     config: MountConfig,
     blocks: Arc<Blocks>,
-    namespace: Arc<Namespace>,
+    tree: Arc<Tree>,
     loads: Arc<Loads>,
-    uploads: Uploads,
     journal: Arc<Journal>,
     table: Mutex<Table>,
     /// What this process has attached to each handle of an object.
     open_files: Mutex<HashMap<u64, Arc<OpenFile>>>,
-    open_directories: Mutex<HashMap<u64, Arc<names::Snapshot>>>,
+    cursors: folders::Cursors,
     passthrough: Passthrough,
     pages: Arc<pages::MountPages>,
-    /// Threads that were just sent back to look a name up again, and whether they want to write.
-    redirected: moka::sync::Cache<(u32, String), bool>,
+    threads: threads::Threads,
     /// Requests that are being answered by a task, by id.
     pending: Mutex<HashMap<u64, Arc<Notify>>>,
-    /// Held by a rename that takes the turns of two drafts.
-    replacing_draft: tokio::sync::Mutex<()>,
-    /// Keeps files from being created under a name that is about to change.
-    moving_directory: tokio::sync::RwLock<()>,
     tasks: tokio_util::task::TaskTracker,
     on_first_answer: Mutex<Option<Box<dyn FnOnce() + Send>>>,
     can_resend: bool,
     earlier: Counters,
     served_bytes: AtomicU64,
     read_errors: AtomicU64,
-    mounted_at: SystemTime,
     runtime: tokio::runtime::Handle,
 }
 
@@ -82,6 +79,7 @@ struct Connection<'a> {
 
 struct OpenFile {
     reader: Reader,
+    _reading: Reading,
     /// Set if it is served by FUSE reads.
     reading: Mutex<Option<Joined>>,
     /// Keeps the file that the kernel reads from being evicted.
@@ -98,36 +96,21 @@ impl Fs {
         connection: Connection<'_>,
     ) -> std::io::Result<Arc<Self>> {
         let Connection { device, device_number, readahead, can_resend } = connection;
-        let fallback = match (config.offline, config.is_volume) {
-            (true, _) => Fallback::Offline,
-            (_, true) => Fallback::None,
-            _ => Fallback::Cache,
-        };
-        let (store, cache) = (blocks.store.clone(), blocks.cache.clone());
-        let namespace = Namespace::new(store, cache, config.metadata_ttl, config.read_timeout, fallback);
         if config.is_volume {
             let journal = journal.clone();
             let record = move |name: &str| journal.put(&format!("proof/{name}"), &name);
             blocks.proofs.require(inherited.all("proof").collect(), record);
         }
-        let mounted_at = inherited.get("mounted-at").unwrap_or_else(SystemTime::now);
-        journal.put("mounted-at", &mounted_at);
+        let tree = Tree::start(&config, blocks.clone(), journal.clone(), inherited);
         Ok(Arc::new(Self {
-            loads: Loads::start(namespace.clone(), blocks.clone(), config.prefetch, readahead),
-            uploads: Uploads::new(
-                (blocks.clone(), namespace.clone()),
-                (journal.clone(), inherited),
-                &config.cache.directory,
-            ),
+            loads: Loads::start(tree.listings.clone(), blocks.clone(), config.prefetch, readahead),
             table: Mutex::new(Table::new(journal.clone(), inherited)),
             open_files: Mutex::default(),
-            open_directories: Mutex::default(),
+            cursors: folders::Cursors::new(journal.clone(), inherited),
             passthrough: Passthrough::new(device.try_clone()?, journal.clone()),
             pages: pages::MountPages::start(device, &config.mount_point, device_number)?,
-            redirected: moka::sync::Cache::builder().max_capacity(4096).time_to_live(Duration::from_secs(5)).build(),
+            threads: threads::Threads::default(),
             pending: Mutex::default(),
-            replacing_draft: tokio::sync::Mutex::default(),
-            moving_directory: tokio::sync::RwLock::default(),
             tasks: tokio_util::task::TaskTracker::new(),
             on_first_answer: Mutex::default(),
             earlier: inherited.get("counters").unwrap_or_default(),
@@ -135,10 +118,9 @@ impl Fs {
             read_errors: AtomicU64::new(0),
             runtime: tokio::runtime::Handle::current(),
             can_resend,
-            mounted_at,
             config,
             blocks,
-            namespace,
+            tree,
             journal,
         }))
     }
@@ -151,6 +133,7 @@ impl Fs {
                 table.handles().filter_map(|h| table.backing_of(h.node)).collect();
             (table.handles().filter(|handle| !handle.is_own).count() as u64, backings.len() as u64)
         };
+        let is_in_progress = |draft: &&Arc<tree::Draft>| !matches!(draft.stage(), Stage::Ended { .. });
         let directory = self.config.cache.directory.clone();
         Status {
             mount_point: self.config.mount_point.clone(),
@@ -169,8 +152,8 @@ impl Fs {
             backing_files,
             last_store_error: self.blocks.store.last_error(),
             models: self.loads.statuses(),
-            saves_in_progress: self.uploads.all().iter().filter(|draft| !draft.is_finished()).count() as u64,
-            failed_saves: self.uploads.failed_saves(),
+            saves_in_progress: self.tree.drafts().iter().filter(is_in_progress).count() as u64,
+            failed_saves: self.tree.failed_saves(),
             ..Status::default()
         }
     }
@@ -193,14 +176,10 @@ impl Fs {
     /// Finishes the saves that were closed just before the mount went away.
     pub async fn shut_down(self: &Arc<Self>) {
         self.tasks.close();
-        let has_saves = || !self.uploads.all().is_empty();
+        let has_saves = || !self.tree.drafts().is_empty();
         while has_saves() && tokio::time::timeout(Duration::from_millis(50), self.tasks.wait()).await.is_err() {}
-        // The kernel drops the releases that it had not yet delivered.
-        for draft in self.uploads.all().into_iter().filter(|draft| !draft.is_dirty()) {
-            self.uploads.finish(&draft).await;
-            self.uploads.discard(&draft);
-        }
-        self.uploads.close();
+        self.end_all_drafts().await;
+        self.tree.close().await;
         self.open_files.lock().clear();
         self.loads.shut_down();
     }
@@ -220,7 +199,7 @@ impl Fs {
         Counters {
             fetched_bytes: earlier.fetched_bytes + now(&link.bytes),
             served_bytes: earlier.served_bytes + now(&self.served_bytes),
-            uploaded_bytes: earlier.uploaded_bytes + now(&self.uploads.uploaded_bytes),
+            uploaded_bytes: earlier.uploaded_bytes + self.tree.uploaded_bytes(),
             passthrough_opens: earlier.passthrough_opens + now(&self.passthrough.opens),
             requests: earlier.requests + now(&link.requests),
             retries: earlier.retries + now(&link.retries),
@@ -241,6 +220,24 @@ impl From<StoreError> for Errno {
             ErrorKind::Denied | ErrorKind::Credentials | ErrorKind::Archived => Self::EACCES,
             ErrorKind::Changed | ErrorKind::NotFound => Self::ESTALE,
             ErrorKind::Transient | ErrorKind::NoBucket | ErrorKind::Moved | ErrorKind::Rejected => Self::EIO,
+        }
+    }
+}
+
+impl From<tree::Error> for Errno {
+    fn from(error: tree::Error) -> Self {
+        match error {
+            tree::Error::Missing => Self::ENOENT,
+            tree::Error::Exists => Self::EEXIST,
+            tree::Error::NotEmpty => Self::ENOTEMPTY,
+            tree::Error::IsDirectory => Self::EISDIR,
+            tree::Error::NotDirectory => Self::ENOTDIR,
+            tree::Error::TooLarge => Self::EFBIG,
+            tree::Error::Forbidden => Self::EPERM,
+            // ESTALE would make the kernel repeat a call against the other writer's object, and so lose their change.
+            tree::Error::Store(error) if error.is_mismatch() => Self::EBUSY,
+            tree::Error::Store(error) => error.into(),
+            tree::Error::Staging(error) => error.into(),
         }
     }
 }

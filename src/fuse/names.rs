@@ -1,40 +1,27 @@
-//! Lookups, attributes and directory listings.
+//! Lookups and attributes, and the leases of the paths that nodes have.
 
-use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
-use fuser::{Errno, FileAttr, FileType, INodeNo, ReplyDirectory};
+use fuser::{Errno, FileAttr, FileType, INodeNo};
 
 use super::caller::Caller;
 use super::table::{Content, Node};
 use super::{Fs, Result};
-use crate::namespace::{Entry, MAX_NAME_LENGTH};
 use crate::origin::{ErrorKind, Version};
 use crate::text::join_path;
+use crate::tree::{Found, Lease, MAX_NAME_LENGTH, Purpose, Timed};
 
 const MAX_KEY_LENGTH: usize = 1024;
 /// A node's version never changes, so neither do its attributes.
 const FOREVER: Duration = Duration::from_secs(365 * 24 * 3600);
-
-/// A directory's entries as they were when it was first read: name, inode number and kind.
-pub(super) type Snapshot = Vec<(String, u64, FileType)>;
 
 pub(super) struct Answer {
     /// With the node's id in place of its inode number, or 0 for a name that does not exist.
     pub attributes: FileAttr,
     pub attributes_ttl: Duration,
     pub name_ttl: Duration,
-}
-
-impl From<Entry> for Content {
-    fn from(entry: Entry) -> Self {
-        match entry {
-            Entry::Directory => Self::Directory,
-            Entry::File(version) => Self::Object(version),
-        }
-    }
 }
 
 impl Fs {
@@ -47,39 +34,84 @@ impl Fs {
         Ok(path)
     }
 
-    /// What is at a path, and for how long the kernel may believe it.
-    pub(super) async fn find(&self, path: &str) -> Result<(Option<Content>, Duration)> {
-        if let Some(draft) = self.uploads.at(path) {
-            return Ok((Some(Content::Draft(draft.id)), Duration::ZERO));
+    /// Takes the lease of whichever path a node has by then.
+    pub(super) async fn lease_node(&self, id: u64, purpose: Purpose) -> Result<(Lease, Node)> {
+        loop {
+            let path = self.table.lock().node(id)?.path.clone();
+            let lease = self.tree.leases.take(purpose, &[&path]).await;
+            let node = self.table.lock().node(id)?.clone();
+            if node.path == path {
+                return Ok((lease, node));
+            }
         }
-        if self.uploads.is_directory(path) {
-            return Ok((Some(Content::Directory), self.config.metadata_ttl.min(FOREVER)));
+    }
+
+    /// The same for names, each with its parent's node.
+    pub(super) async fn lease_names<const N: usize>(
+        &self,
+        names: [(u64, &OsStr); N],
+        purpose: Purpose,
+    ) -> Result<(Lease, [String; N])> {
+        let paths_now = || {
+            let mut paths: [String; N] = std::array::from_fn(|_| String::new());
+            for (path, (parent, name)) in paths.iter_mut().zip(names) {
+                *path = self.child_path(parent, name)?;
+            }
+            Ok::<_, Errno>(paths)
+        };
+        loop {
+            let paths = paths_now()?;
+            let lease = self.tree.leases.take(purpose, &paths.each_ref().map(String::as_str)).await;
+            if paths_now()? == paths {
+                return Ok((lease, paths));
+            }
         }
-        let found =
-            self.namespace.lookup(path).await.inspect_err(|error| tracing::warn!(path, "cannot look up: {error}"));
-        let found = found.map_err(|error| if error.kind == ErrorKind::NotFound { Errno::EIO } else { error.into() })?;
-        Ok((found.entry.map(Content::from), found.valid_for.min(FOREVER)))
     }
 
     pub(super) async fn lookup(&self, caller: &Caller, parent: u64, name: &OsStr) -> Result<Answer> {
         // Keys are UTF-8, so no other name can exist.
-        if let Some((id, version)) = self.pages.node_behind(name.to_str().ok_or(Errno::ENOENT)?) {
+        let text = name.to_str().ok_or(Errno::ENOENT)?;
+        if let Some((id, version)) = self.pages.node_behind(text) {
             return self.look_up_for_reading_back(id, &version);
         }
-        let path = self.child_path(parent, name)?;
-        let (mut content, mut name_ttl) = self.find(&path).await?;
-        if let Some(started_with) = self.version_to_stay_on(&path, content.as_ref()).await {
-            (content, name_ttl) = (Some(Content::Object(started_with)), Duration::ZERO);
+        let since = self.threads.walk_began(caller.thread, parent);
+        let (_lease, [path]) = self.lease_names([(parent, name)], Purpose::Look).await?;
+        loop {
+            let Timed { value: found, valid_for } = self.find(&path, since).await?;
+            let is_file = matches!(found, Some(Found::Object(_) | Found::Draft(_)));
+            let is_private = is_file && self.threads.is_redirected(caller.thread, text);
+            let mut table = self.table.lock();
+            let draft = if let Some(Found::Draft(draft)) = &found { Some(draft.id) } else { None };
+            if self.tree.draft_at(&path).map(|draft| draft.id) != draft {
+                continue;
+            }
+            let node = found.map(|found| table.look_up(&path, Content::from(&found), is_private));
+            // On a writable mount any file may become a draft, or get another node, behind the kernel's back.
+            let is_unsettled = is_file && self.config.rights.create;
+            let name_ttl = if is_unsettled || is_private { Duration::ZERO } else { valid_for.min(FOREVER) };
+            // The answer is made while the table holds the node's draft in place.
+            let answer = node.map(|node| self.answer(&node, name_ttl));
+            drop(table);
+            if is_unsettled {
+                self.threads.note_file_lookup(caller.thread, text);
+            }
+            return answer.unwrap_or_else(|| {
+                self.loads.note_missing(&path);
+                let attributes = self.attributes_of(0, FileType::Directory, 0, SystemTime::UNIX_EPOCH);
+                Ok(Answer { attributes, attributes_ttl: name_ttl, name_ttl })
+            });
         }
-        let Some(content) = content else {
-            self.loads.note_missing(&path);
-            let attributes = self.attributes_of(0, &Content::Directory)?;
-            return Ok(Answer { attributes, attributes_ttl: name_ttl, name_ttl });
-        };
-        let is_for_writer =
-            matches!(content, Content::Object(_)) && self.redirected.get(&(caller.thread, path.clone())) == Some(true);
-        let node = self.table.lock().look_up(&path, content, is_for_writer);
-        self.answer(&node, if is_for_writer { Duration::ZERO } else { name_ttl })
+    }
+
+    async fn find(&self, path: &str, since: Instant) -> Result<Timed<Option<Found>>> {
+        let found = self.tree.find(path, since).await.map_err(|error| {
+            tracing::warn!(path, "cannot look up: {error}");
+            if error.kind == ErrorKind::NotFound { Errno::EIO } else { error.into() }
+        })?;
+        Ok(match self.version_to_stay_on(path, found.value.as_ref()).await {
+            Some(started_with) => Timed { value: Some(Found::Object(started_with)), valid_for: Duration::ZERO },
+            None => found,
+        })
     }
 
     fn look_up_for_reading_back(&self, id: u64, version: &Version) -> Result<Answer> {
@@ -94,11 +126,11 @@ impl Fs {
     }
 
     /// A load in progress keeps the shards that it started with, for as long as they can be had.
-    async fn version_to_stay_on(&self, path: &str, current: Option<&Content>) -> Option<Arc<Version>> {
+    async fn version_to_stay_on(&self, path: &str, current: Option<&Found>) -> Option<Arc<Version>> {
         let old = self.loads.version_in_use(path)?;
         match current {
-            Some(Content::Object(new)) if new.same_content(&old) => return None,
-            Some(Content::Draft(_) | Content::Directory) => return None,
+            Some(Found::Object(new)) if new.same_content(&old) => return None,
+            Some(Found::Draft(_) | Found::Directory) => return None,
             _ => {}
         }
         let is_cached = self.blocks.blob(&old).is_complete();
@@ -112,32 +144,48 @@ impl Fs {
         Ok(Answer { attributes: FileAttr { ino: INodeNo(node.id), ..attributes }, attributes_ttl, name_ttl })
     }
 
-    pub(super) fn getattr(&self, id: u64) -> Result<(FileAttr, Duration)> {
+    /// Gives `None` for a folder, whose time may have to be asked for.
+    pub(super) fn file_attributes(&self, id: u64) -> Option<Result<(FileAttr, Duration)>> {
+        match self.table.lock().node(id) {
+            Ok(Node { content: Content::Directory, .. }) => None,
+            node => Some(node.and_then(|node| self.attributes(node))),
+        }
+    }
+
+    pub(super) async fn getattr(&self, caller: &Caller, id: u64) -> Result<(FileAttr, Duration)> {
+        if let Some(outcome) = self.file_attributes(id) {
+            return outcome;
+        }
         let node = self.table.lock().node(id)?.clone();
-        self.attributes(&node)
+        // The drain walks to the pages that it reads back, and must not wait for the store.
+        if caller.is_own() {
+            return self.attributes(&node);
+        }
+        let asked = Instant::now();
+        let Timed { value: time, valid_for } = self.tree.time_of(&node.path).await;
+        if self.config.checks_permissions() {
+            self.threads.note_survey(caller.thread, id, asked);
+        }
+        Ok((self.attributes_of(node.inode, FileType::Directory, 0, time), valid_for.min(FOREVER)))
     }
 
     fn attributes(&self, node: &Node) -> Result<(FileAttr, Duration)> {
-        // On a writable mount, a writer can turn the node into a draft.
-        let ttl = if self.config.rights.create { Duration::ZERO } else { FOREVER };
-        Ok((self.attributes_of(node.inode, &node.content)?, ttl))
-    }
-
-    fn attributes_of(&self, inode: u64, content: &Content) -> Result<FileAttr> {
-        let (size, time) = match content {
-            Content::Directory => (0, self.mounted_at),
+        let (size, time) = match &node.content {
+            Content::Directory => (0, self.tree.known_time(&node.path)),
             Content::Object(version) => {
                 (version.size, SystemTime::UNIX_EPOCH + Duration::from_secs(version.modified.max(0) as u64))
             }
-            Content::Draft(id) => {
-                let draft = self.uploads.get(*id).ok_or(Errno::ESTALE)?;
-                // The kernel appends at the last size that it was told, so it must never hear of half a copy.
-                let (base, metadata) = (draft.being_filled_from(), draft.file.metadata()?);
-                (base.map_or(metadata.len(), |base| base.size), metadata.modified()?)
-            }
+            Content::Draft(id) => self.tree.draft(*id).ok_or(Errno::ESTALE)?.size_and_time()?,
+            Content::Gone { size } => (*size, SystemTime::now()),
         };
-        let kind = kind_of(content);
-        Ok(FileAttr {
+        // On a writable mount, a writer can turn the node into a draft.
+        let is_settled = matches!(node.content, Content::Object(_)) && !self.config.rights.create;
+        let ttl = if is_settled { FOREVER } else { Duration::ZERO };
+        Ok((self.attributes_of(node.inode, node.content.kind(), size, time), ttl))
+    }
+
+    fn attributes_of(&self, inode: u64, kind: FileType, size: u64, time: SystemTime) -> FileAttr {
+        FileAttr {
             ino: INodeNo(inode),
             size,
             blocks: size.div_ceil(512),
@@ -154,47 +202,6 @@ impl Fs {
             rdev: 0,
             blksize: 1 << 17,
             flags: 0,
-        })
-    }
-
-    pub(super) async fn entries(&self, directory: &str) -> Result<BTreeMap<String, Content>> {
-        let listed = self
-            .namespace
-            .list(directory)
-            .await
-            .inspect_err(|error| tracing::warn!(directory, "cannot list: {error}"))?;
-        let local = self.uploads.children(directory).into_iter();
-        let local =
-            local.map(|(name, draft)| (name, draft.map_or(Content::Directory, |draft| Content::Draft(draft.id))));
-        Ok(listed.into_iter().map(|(name, entry)| (name, entry.into())).chain(local).collect())
-    }
-
-    /// Offsets count entries in name order, so a successor with a listing of its own can carry on.
-    pub(super) async fn readdir(&self, id: u64, handle: u64, offset: u64, reply: &mut ReplyDirectory) -> Result<()> {
-        let known = self.open_directories.lock().get(&handle).cloned().filter(|_| offset > 0);
-        let snapshot = match known {
-            Some(snapshot) => snapshot,
-            None => {
-                let node = self.table.lock().node(id)?.clone();
-                let dots = [".", ".."].map(|name| (name.to_owned(), node.inode, FileType::Directory));
-                let entries = self.entries(&node.path).await?.into_iter().map(|(name, content)| {
-                    let inode = content.inode_number(&join_path(&node.path, &name));
-                    (name, inode, kind_of(&content))
-                });
-                let snapshot = Arc::new(dots.into_iter().chain(entries).collect::<Snapshot>());
-                self.open_directories.lock().insert(handle, snapshot.clone());
-                snapshot
-            }
-        };
-        for (next, (name, inode, kind)) in (offset + 1..).zip(snapshot.get(offset as usize..).unwrap_or_default()) {
-            if reply.add(INodeNo(*inode), next, *kind, name) {
-                break;
-            }
         }
-        Ok(())
     }
-}
-
-fn kind_of(content: &Content) -> FileType {
-    if let Content::Directory = content { FileType::Directory } else { FileType::RegularFile }
 }

@@ -9,9 +9,22 @@ use weightfs_cache::Object;
 
 use super::caller::Caller;
 use super::table::{Access, Content, Handle, Node, Table};
-use super::{Fs, OpenFile, Result};
+use super::{Fs, OpenFile, Result, open_to_write};
 use crate::blocks::Role;
 use crate::origin::{ErrorKind, Version};
+use crate::text::split_path;
+use crate::tree::{Found, Purpose, Stage};
+
+/// How often one open follows a file that other nodes keep replacing.
+const MOST_REBINDINGS: u32 = 16;
+
+enum Attempt {
+    Opened(Opened),
+    /// The node got other content meanwhile.
+    NodeChanged,
+    /// Its content can no longer be opened through this node.
+    Outdated,
+}
 
 pub(super) struct Opened {
     pub handle: u64,
@@ -41,20 +54,68 @@ impl Fs {
         if self.pages.is_own_open(id, flags) {
             return self.open_for_reading_back(caller, id);
         }
-        let writes = flags & nix::libc::O_ACCMODE != nix::libc::O_RDONLY || flags & nix::libc::O_TRUNC != 0;
+        let path = self.table.lock().node(id)?.path.clone();
+        let is_retry = self.threads.take_redirect(caller.thread, split_path(&path).1);
+        if open_to_write::writes(flags) {
+            return self.open_to_write(caller, id, flags, is_retry).await;
+        }
+        let mut rebindings = 0;
         loop {
             let node = self.table.lock().node(id)?.clone();
-            // Either gives `None` if the node became the other kind meanwhile.
-            let opened = match &node.content {
+            let attempt = match &node.content {
                 Content::Directory => return Err(Errno::EISDIR),
-                Content::Draft(draft) => self.open_draft(caller, &node, *draft, flags).await?,
-                Content::Object(version) if writes => self.open_to_replace(caller, &node, version, flags).await?,
-                Content::Object(version) => {
-                    self.open_object(caller, &node, version, flags & nix::libc::O_DIRECT != 0).await?
-                }
+                Content::Gone { .. } => Attempt::Outdated,
+                Content::Draft(draft) => self.open_draft(caller, &node, *draft).await?,
+                Content::Object(version) => self.open_object(caller, &node, version, flags, is_retry).await?,
             };
-            if let Some(opened) = opened {
-                return Ok(opened);
+            match attempt {
+                Attempt::Opened(opened) => return Ok(opened),
+                Attempt::NodeChanged => {}
+                Attempt::Outdated if node.is_private && self.config.rights.create && rebindings < MOST_REBINDINGS => {
+                    rebindings += 1;
+                    caller.unless_killed(self.rebind_to_path(id)).await?;
+                }
+                Attempt::Outdated if is_retry => return Err(Errno::ESTALE),
+                Attempt::Outdated => return Err(self.redirect(caller, &node)),
+            }
+        }
+    }
+
+    /// ESTALE makes the kernel look the name up again, once. That lookup gets a private node, whose open cannot need
+    /// another try.
+    pub(super) fn redirect(&self, caller: &Caller, node: &Node) -> Errno {
+        self.table.lock().retire(node.id);
+        self.threads.redirect(caller.thread, split_path(&node.path).1);
+        Errno::ESTALE
+    }
+
+    async fn rebind_to_path(&self, id: u64) -> Result<()> {
+        let (_lease, node) = self.lease_node(id, Purpose::Content).await?;
+        match self.tree.resolve(&node.path).await? {
+            None => return Err(Errno::ENOENT),
+            Some(Found::Directory) => return Err(Errno::EISDIR),
+            Some(found) => self.table.lock().rebind(id, Content::from(&found)),
+        }
+        Ok(())
+    }
+
+    async fn open_draft(&self, caller: &Caller, node: &Node, id: u64) -> Result<Attempt> {
+        if self.tree.draft(id).is_some_and(|draft| matches!(draft.stage(), Stage::Opening { .. })) {
+            // Its opener holds the lease until it has its base's bytes.
+            caller.unless_killed(self.lease_node(node.id, Purpose::Content)).await?;
+        }
+        let access = Access::Draft { id, writes: false };
+        let handle = Handle::new(caller.request, node.id, access, caller.process());
+        let mut table = self.table.lock();
+        if !table.node(node.id)?.content.is_same(&node.content) {
+            return Ok(Attempt::NodeChanged);
+        }
+        match self.tree.draft(id).map(|draft| draft.stage()) {
+            None | Some(Stage::Kept(_) | Stage::Ended { .. }) => Ok(Attempt::Outdated),
+            Some(Stage::Opening { .. }) => Ok(Attempt::NodeChanged),
+            Some(_) => {
+                table.put_handle(handle.clone());
+                Ok(Attempt::Opened(Opened::new(&handle, false)))
             }
         }
     }
@@ -64,16 +125,23 @@ impl Fs {
         caller: &Caller,
         node: &Node,
         version: &Arc<Version>,
-        is_direct: bool,
-    ) -> Result<Option<Opened>> {
+        flags: i32,
+        is_retry: bool,
+    ) -> Result<Attempt> {
         let (start, opener) = (Instant::now(), caller.process());
+        let is_direct = flags & nix::libc::O_DIRECT != 0;
         let is_kept_for_a_load =
             self.loads.version_in_use(&version.path).is_some_and(|kept| kept.same_content(version));
         let file = self.attach(version, opener);
         let blob = &file.reader.blob;
-        caller.unless_killed(self.check_access(&file)).await?;
-        if !is_kept_for_a_load || blob.is_stale() {
-            self.redirect_if_superseded(caller, version).await?;
+        if !is_kept_for_a_load && !caller.unless_killed(self.outlasts_own_changes(&file)).await? {
+            return Ok(Attempt::Outdated);
+        }
+        let is_readable = caller.unless_killed(self.check_access(&file)).await?;
+        let is_old = (!is_kept_for_a_load || blob.is_stale()) && self.blocks.store.is_superseded(version);
+        if !is_readable || is_old && !is_retry {
+            self.tree.listings.doubt(&version.path);
+            return Ok(Attempt::Outdated);
         }
         let mut whole = None;
         if self.passthrough.is_on() {
@@ -86,8 +154,14 @@ impl Fs {
         self.blocks.note_wait(start.elapsed());
 
         let mut table = self.table.lock();
-        let Node { content: Content::Object(_), has_stale_pages, .. } = *table.node(node.id)? else { return Ok(None) };
-        let access = self.choose_access(&mut table, caller, node, whole.as_ref(), is_direct)?;
+        if !table.node(node.id)?.content.is_same(&node.content) {
+            return Ok(Attempt::NodeChanged);
+        }
+        let Node { has_stale_pages, is_current, .. } = *table.node(node.id)?;
+        let may_redirect = is_current && !is_retry;
+        let Some(access) = self.choose_access(&table, node.id, whole.as_ref(), is_direct, may_redirect) else {
+            return Ok(Attempt::Outdated);
+        };
         if access == Access::Cached {
             if self.serve_by_reads(&file, node.id, is_direct) && self.config.rights.create {
                 table.change(node.id, |node| node.may_be_pushed = true);
@@ -102,7 +176,7 @@ impl Fs {
         let handle = Handle { is_direct, ..Handle::new(caller.request, node.id, access, opener) };
         self.open_files.lock().insert(handle.id, file.clone());
         table.put_handle(handle.clone());
-        Ok(Some(Opened::new(&handle, !has_stale_pages)))
+        Ok(Attempt::Opened(Opened::new(&handle, !has_stale_pages)))
     }
 
     /// It is in the table, so that no open by passthrough overlaps it. Reads through it that miss the page cache fail.
@@ -129,68 +203,69 @@ impl Fs {
     }
 
     pub(super) fn attach(&self, version: &Arc<Version>, opener: u32) -> Arc<OpenFile> {
+        let reader = self.loads.open(version, opener);
         Arc::new(OpenFile {
-            reader: self.loads.open(version, opener),
+            _reading: self.tree.readers.join(&reader.blob),
+            reader,
             backing: Mutex::default(),
             reading: Mutex::default(),
             timed_out: Mutex::default(),
         })
     }
 
-    async fn check_access(&self, file: &OpenFile) -> Result<()> {
-        let path = &file.reader.blob.version.path;
-        let Err(error) = file.reader.check().await else { return Ok(()) };
-        if error.kind == ErrorKind::Changed {
-            self.namespace.doubt(path).await;
-        } else {
-            tracing::warn!(path, "cannot open: {error}");
+    /// A change of ours caches the version for those who have it open when it starts. One that is under way, or
+    /// over, has not counted this reader.
+    async fn outlasts_own_changes(&self, file: &OpenFile) -> Result<bool> {
+        let blob = &file.reader.blob;
+        if !self.config.rights.create || blob.is_complete() {
+            return Ok(true);
         }
-        Err(error.into())
+        let _lease = self.tree.leases.take(Purpose::Content, &[&blob.version.path]).await;
+        Ok(match self.tree.resolve(&blob.version.path).await? {
+            Some(Found::Object(now)) => now.same_content(&blob.version),
+            Some(Found::Draft(draft)) => draft.state().base.is_met_by(Some(&blob.version)),
+            Some(Found::Directory) | None => false,
+        })
     }
 
-    /// The kernel still believes in a version that the store has said is old. ESTALE makes it ask again.
-    async fn redirect_if_superseded(&self, caller: &Caller, version: &Version) -> Result<()> {
-        let redirection = (caller.thread, version.path.clone());
-        if !self.blocks.store.is_superseded(version) || self.redirected.contains_key(&redirection) {
-            return Ok(());
+    /// Returns false if the store no longer has the version.
+    async fn check_access(&self, file: &OpenFile) -> Result<bool> {
+        match file.reader.check().await {
+            Ok(()) => Ok(true),
+            Err(error) if error.kind == ErrorKind::Changed => Ok(false),
+            Err(error) => {
+                tracing::warn!(path = file.reader.blob.version.path, "cannot open: {error}");
+                Err(error.into())
+            }
         }
-        self.namespace.doubt(&version.path).await;
-        self.redirected.insert(redirection, false);
-        Err(Errno::ESTALE)
     }
 
-    /// The kernel fails an open whose mode differs from the node's other opens. ESTALE makes it look the name up
-    /// again, once, and a new node can then be opened the other way while old mappings go on.
+    /// The kernel fails an open whose mode differs from the node's other opens. `None` asks for a new node, which can
+    /// be opened the other way while old mappings go on.
     fn choose_access(
         &self,
-        table: &mut Table,
-        caller: &Caller,
-        node: &Node,
+        table: &Table,
+        node: u64,
         whole: Option<&Arc<Object>>,
         direct: bool,
-    ) -> Result<Access> {
-        let sibling = table.handles_of(node.id).next().map(|handle| handle.id);
+        may_redirect: bool,
+    ) -> Option<Access> {
+        let sibling = table.handles_of(node).next().map(|handle| handle.id);
         let is_same_file = |whole: &Arc<Object>| {
             let sibling = sibling.and_then(|id| self.open_files.lock().get(&id)?.backing.lock().clone());
             sibling.is_some_and(|sibling| Arc::ptr_eq(&sibling, whole))
         };
-        let redirection = (caller.thread, node.path.clone());
-        let may_redirect = self.redirected.remove(&redirection).is_none() && table.node(node.id)?.is_current;
-        match (table.backing_of(node.id), whole) {
-            (Some(backing), Some(whole)) if is_same_file(whole) => return Ok(Access::Passthrough { backing, direct }),
-            (Some(_), _) => {}
-            (None, Some(whole)) if sibling.is_none() => {
-                return Ok(self
-                    .passthrough
+        match (table.backing_of(node), whole) {
+            (Some(backing), Some(whole)) if is_same_file(whole) => Some(Access::Passthrough { backing, direct }),
+            (Some(_), _) => None,
+            (None, Some(whole)) if sibling.is_none() => Some(
+                self.passthrough
                     .register(whole)
-                    .map_or(Access::Cached, |backing| Access::Passthrough { backing, direct }));
-            }
-            (None, Some(_)) if may_redirect => {}
-            (None, _) => return Ok(Access::Cached),
+                    .map_or(Access::Cached, |backing| Access::Passthrough { backing, direct }),
+            ),
+            (None, Some(_)) if may_redirect => None,
+            (None, _) => Some(Access::Cached),
         }
-        table.retire(node.id);
-        self.redirected.insert(redirection, false);
-        Err(Errno::ESTALE)
     }
 
     pub(super) fn release(self: &Arc<Self>, id: u64) {

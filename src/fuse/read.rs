@@ -1,7 +1,6 @@
 //! Answering READ: all the bytes asked for, or an error. A short answer would tell the kernel that the file ends.
 
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -15,7 +14,7 @@ use crate::origin::ErrorKind;
 impl Fs {
     pub(super) fn read(self: &Arc<Self>, request: &fuser::Request, handle: u64, bytes: Range<u64>, reply: ReplyData) {
         let Ok(file) = self.open_file(handle) else {
-            return match self.read_draft(handle, bytes) {
+            return match self.draft_of(handle).and_then(|draft| Ok(draft.read(bytes.start, bytes.end - bytes.start)?)) {
                 Ok(data) => reply.data(&data),
                 Err(errno) => reply.error(errno),
             };
@@ -67,17 +66,10 @@ impl Fs {
         self.read_errors.fetch_add(1, Ordering::Relaxed);
         tracing::error!(path = blob.version.path, "a read failed: {error}");
         match error.kind {
-            ErrorKind::Changed => self.namespace.doubt(&blob.version.path).await,
+            ErrorKind::Changed => self.tree.listings.doubt(&blob.version.path),
             ErrorKind::Transient => *file.timed_out.lock() = Some((caller.thread, Instant::now())),
             _ => {}
         }
         Err(error.into())
-    }
-
-    fn read_draft(&self, handle: u64, bytes: Range<u64>) -> Result<Vec<u8>> {
-        let file = &self.draft_of(handle)?.file;
-        let mut data = vec![0; file.metadata()?.len().min(bytes.end).saturating_sub(bytes.start) as usize];
-        file.read_exact_at(&mut data, bytes.start)?;
-        Ok(data)
     }
 }

@@ -1,15 +1,16 @@
 //! What the kernel remembers: nodes, open handles and backing ids. Every change goes to the journal.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
-use fuser::Errno;
+use fuser::{Errno, FileType};
 use serde::{Deserialize, Serialize};
 
 use crate::journal::{Inheritance, Journal};
 use crate::origin::Version;
-use crate::text::{below, join_path};
+use crate::text::moved_path;
+use crate::tree::Found;
 
 pub const ROOT: u64 = 1;
 
@@ -18,10 +19,28 @@ pub enum Content {
     Directory,
     Object(Arc<Version>),
     Draft(u64),
+    /// A draft that ended without reaching the bucket.
+    Gone {
+        size: u64,
+    },
+}
+
+impl From<&Found> for Content {
+    fn from(found: &Found) -> Self {
+        match found {
+            Found::Directory => Self::Directory,
+            Found::Object(version) => Self::Object(version.clone()),
+            Found::Draft(draft) => Self::Draft(draft.id),
+        }
+    }
 }
 
 impl Content {
-    fn is_same(&self, other: &Self) -> bool {
+    pub fn kind(&self) -> FileType {
+        if let Self::Directory = self { FileType::Directory } else { FileType::RegularFile }
+    }
+
+    pub fn is_same(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Directory, Self::Directory) => true,
             (Self::Object(a), Self::Object(b)) => a.path == b.path && a.same_content(b),
@@ -34,7 +53,7 @@ impl Content {
     pub fn inode_number(&self, path: &str) -> u64 {
         let mut hasher = DefaultHasher::new();
         match self {
-            Self::Directory => path.hash(&mut hasher),
+            Self::Directory | Self::Gone { .. } => path.hash(&mut hasher),
             Self::Object(version) => (path, version.tag(), version.size).hash(&mut hasher),
             Self::Draft(id) => (path, id).hash(&mut hasher),
         }
@@ -56,12 +75,24 @@ pub struct Node {
     pub has_stale_pages: bool,
     /// A push may still be on its way, so the node must never get other content.
     pub may_be_pushed: bool,
+    /// It was given to one thread, whose open may bind it to whatever its path holds by then.
+    #[serde(default)]
+    pub is_private: bool,
 }
 
 impl Node {
     fn new(id: u64, inode: u64, path: &str, content: Content) -> Self {
-        let path = path.to_owned();
-        Self { id, inode, path, content, lookups: 0, is_current: false, has_stale_pages: false, may_be_pushed: false }
+        Self {
+            id,
+            inode,
+            path: path.to_owned(),
+            content,
+            lookups: 0,
+            is_current: false,
+            has_stale_pages: false,
+            may_be_pushed: false,
+            is_private: false,
+        }
     }
 }
 
@@ -94,11 +125,28 @@ pub struct Handle {
     /// This process opened it, to read pushed pages back.
     #[serde(default)]
     pub is_own: bool,
+    /// How many descriptors its opener had.
+    #[serde(default)]
+    pub descriptors_before: u64,
 }
 
 impl Handle {
     pub fn new(id: u64, node: u64, access: Access, opener: u32) -> Self {
-        Self { id, node, access, opener, is_direct: false, is_closed: false, writers: Vec::new(), is_own: false }
+        Self {
+            id,
+            node,
+            access,
+            opener,
+            is_direct: false,
+            is_closed: false,
+            writers: Vec::new(),
+            is_own: false,
+            descriptors_before: 0,
+        }
+    }
+
+    pub fn writes(&self) -> bool {
+        matches!(self.access, Access::Draft { writes: true, .. })
     }
 }
 
@@ -106,17 +154,45 @@ pub struct Table {
     journal: Arc<Journal>,
     nodes: HashMap<u64, Node>,
     current: HashMap<String, u64>,
+    nodes_by_path: BTreeSet<(String, u64)>,
+    nodes_by_draft: Pairs,
     handles: HashMap<u64, Handle>,
-    handles_by_node: HashMap<u64, Vec<u64>>,
+    handles_by_node: Pairs,
+    handles_by_draft: Pairs,
+}
+
+/// The ids that belong to each owner.
+#[derive(Default)]
+struct Pairs(BTreeSet<(u64, u64)>);
+
+impl Pairs {
+    fn of(&self, owner: u64) -> impl Iterator<Item = u64> {
+        self.0.range((owner, 0)..=(owner, u64::MAX)).map(|(_, id)| *id)
+    }
 }
 
 impl Table {
     pub fn new(journal: Arc<Journal>, inherited: &Inheritance) -> Self {
+        let mut table = Self {
+            journal,
+            nodes: HashMap::new(),
+            current: HashMap::new(),
+            nodes_by_path: BTreeSet::new(),
+            nodes_by_draft: Pairs::default(),
+            handles: HashMap::new(),
+            handles_by_node: Pairs::default(),
+            handles_by_draft: Pairs::default(),
+        };
         let root = Node { is_current: true, ..Node::new(ROOT, ROOT, "", Content::Directory) };
-        let nodes: HashMap<u64, Node> = inherited.all("node").chain([root]).map(|node| (node.id, node)).collect();
-        let current = nodes.values().filter(|node| node.is_current).map(|node| (node.path.clone(), node.id)).collect();
-        let mut table = Self { journal, nodes, current, handles: HashMap::new(), handles_by_node: HashMap::new() };
-        inherited.all("handle").for_each(|handle| table.index(handle));
+        for node in inherited.all::<Node>("node").chain([root]) {
+            if node.is_current {
+                table.current.insert(node.path.clone(), node.id);
+            }
+            table.insert_node(node);
+        }
+        for handle in inherited.all("handle") {
+            table.index(handle);
+        }
         table
     }
 
@@ -124,20 +200,42 @@ impl Table {
         self.nodes.get(&id).ok_or(Errno::ESTALE)
     }
 
-    /// Counts one lookup of the node for this content, making it if need be. A `private` node is given out once.
-    pub fn look_up(&mut self, path: &str, content: Content, private: bool) -> Node {
-        let found = self.current.get(path).copied().filter(|id| !private && self.nodes[id].content.is_same(&content));
-        let id = found.unwrap_or_else(|| {
-            let inode = content.inode_number(path);
-            let id = (inode..).find(|id| !self.nodes.contains_key(id)).unwrap_or(inode);
-            self.nodes.insert(id, Node::new(id, inode, path, content));
-            if !private {
-                self.make_current(id);
-            }
-            id
-        });
+    /// Counts one lookup of the node for this content, making it if need be. A private node is given out once.
+    pub fn look_up(&mut self, path: &str, content: Content, is_private: bool) -> Node {
+        let current = self.current.get(path).copied().filter(|id| self.nodes[id].content.is_same(&content));
+        // File locks are the kernel's, and hold only among those who have the same node.
+        let of_draft = || match content {
+            Content::Draft(draft) => self.nodes_by_draft.of(draft).find(|id| !self.nodes[id].is_private),
+            _ => None,
+        };
+        let id = match current.or_else(of_draft).filter(|id| !is_private && self.nodes[id].path == path) {
+            Some(id) => id,
+            None => self.add_node(path, content, is_private),
+        };
+        if !is_private && !self.nodes[&id].is_current {
+            self.make_current(id);
+        }
         self.change(id, |node| node.lookups += 1);
         self.nodes[&id].clone()
+    }
+
+    /// Whether nothing depends on the node's keeping its content.
+    pub fn may_rebind(&self, id: u64) -> bool {
+        match self.nodes.get(&id) {
+            Some(node) if node.is_private => true,
+            Some(Node { content: Content::Object(version), .. }) if version.size == 0 => true,
+            Some(Node { content: Content::Object(_) | Content::Gone { .. }, may_be_pushed: false, .. }) => {
+                self.handles_of(id).next().is_none()
+            }
+            _ => false,
+        }
+    }
+
+    pub fn rebind(&mut self, id: u64, content: Content) {
+        self.change_identity(id, |node| {
+            node.content = content;
+            node.has_stale_pages = true;
+        });
     }
 
     /// Counts one more lookup of a node that the kernel knows already.
@@ -151,7 +249,7 @@ impl Table {
             Some(node) if node.lookups > lookups => self.change(id, |node| node.lookups -= lookups),
             Some(_) if id != ROOT => {
                 self.retire(id);
-                self.nodes.remove(&id);
+                self.remove_node(id);
                 self.journal.remove(&format!("node/{id}"));
             }
             _ => {}
@@ -162,7 +260,7 @@ impl Table {
         let Some(path) = self.nodes.get(&id).map(|node| node.path.clone()) else { return };
         self.retire_path(&path);
         self.current.insert(path, id);
-        self.change(id, |node| node.is_current = true);
+        self.change(id, |node| (node.is_current, node.is_private) = (true, false));
     }
 
     /// Makes the next lookup of the node's path get a new node.
@@ -174,23 +272,27 @@ impl Table {
     }
 
     pub fn retire_path(&mut self, path: &str) {
-        self.current.get(path).copied().inspect(|&id| self.retire(id));
+        if let Some(&id) = self.current.get(path) {
+            self.retire(id);
+        }
     }
 
     /// Moves the nodes at and below `from`. `copy_of` gives an object's new version. Returns the nodes that got one.
     pub fn rename(&mut self, from: &str, to: &str, copy_of: impl Fn(&Version) -> Option<Version>) -> Vec<u64> {
-        self.retire_path(to);
-        let new_path = |path: &str| {
-            if path == from { Some(to.to_owned()) } else { below(from, path).map(|rest| join_path(to, rest)) }
-        };
-        let moved: Vec<_> =
-            self.nodes.values().filter_map(|node| Some((node.id, node.is_current, new_path(&node.path)?))).collect();
+        let near = self.nodes_by_path.range((from.to_owned(), 0)..).take_while(|(path, _)| path.starts_with(from));
+        let moved: Vec<_> = near.filter_map(|(path, id)| Some((*id, moved_path(path, from, to)?))).collect();
+        if !moved.is_empty() {
+            self.retire_path(to);
+        }
         let mut copied = Vec::new();
-        for (id, was_current, path) in moved {
+        for (id, path) in moved {
+            let was_current = self.nodes[&id].is_current;
             self.retire(id);
-            self.change(id, |node| {
+            self.change_identity(id, |node| {
                 node.path = path;
-                if let Some(copy) = if let Content::Object(old) = &node.content { copy_of(old) } else { None } {
+                if let Content::Object(old) = &node.content
+                    && let Some(copy) = copy_of(old)
+                {
                     node.content = Content::Object(Arc::new(copy));
                     copied.push(id);
                 }
@@ -202,6 +304,7 @@ impl Table {
         copied
     }
 
+    /// For anything but a node's path and content.
     pub fn change(&mut self, id: u64, change: impl FnOnce(&mut Node)) {
         if let Some(node) = self.nodes.get_mut(&id) {
             change(node);
@@ -210,7 +313,7 @@ impl Table {
     }
 
     pub fn nodes_of_draft(&self, draft: u64) -> Vec<u64> {
-        self.nodes.values().filter(|node| node.content.is_same(&Content::Draft(draft))).map(|node| node.id).collect()
+        self.nodes_by_draft.of(draft).collect()
     }
 
     pub fn handle(&self, id: u64) -> Result<&Handle, Errno> {
@@ -222,7 +325,21 @@ impl Table {
     }
 
     pub fn handles_of(&self, node: u64) -> impl Iterator<Item = &Handle> {
-        self.handles_by_node.get(&node).into_iter().flatten().map(|id| &self.handles[id])
+        self.handles_by_node.of(node).map(|id| &self.handles[&id])
+    }
+
+    pub fn writers_of(&self, draft: u64) -> impl Iterator<Item = &Handle> {
+        self.handles_by_draft.of(draft).map(|id| &self.handles[&id]).filter(|handle| handle.writes())
+    }
+
+    pub fn has_reader_of(&self, draft: u64) -> bool {
+        self.handles_by_draft.of(draft).any(|id| !self.handles[&id].writes())
+    }
+
+    /// How many files the opener of `handle` has opened after it for writing, and not closed.
+    pub fn opened_since(&self, handle: &Handle) -> u64 {
+        let is_later = |other: &&Handle| other.opener == handle.opener && other.id > handle.id;
+        self.handles().filter(is_later).filter(|other| other.writes() && !other.is_closed).count() as u64
     }
 
     /// All passthrough opens of a node must name the same registration.
@@ -233,27 +350,76 @@ impl Table {
         self.handles_of(node).next().and_then(backing)
     }
 
+    /// A private node becomes like any other once it is open.
     pub fn put_handle(&mut self, handle: Handle) {
+        if let Some(node) = self.nodes.get(&handle.node).filter(|node| node.is_private) {
+            let has_peer = self.current.get(&node.path).is_some_and(|id| self.nodes[id].content.is_same(&node.content));
+            match has_peer {
+                true => self.change(handle.node, |node| node.is_private = false),
+                false => self.make_current(handle.node),
+            }
+        }
         self.journal.put(&format!("handle/{}", handle.id), &handle);
         self.index(handle);
+    }
+
+    pub fn mark_closed(&mut self, id: u64) {
+        if let Some(handle) = self.handles.get(&id) {
+            self.put_handle(Handle { is_closed: true, ..handle.clone() });
+        }
     }
 
     pub fn remove_handle(&mut self, id: u64) -> Option<Handle> {
         let handle = self.handles.remove(&id)?;
         self.journal.remove(&format!("handle/{id}"));
-        let siblings = self.handles_by_node.entry(handle.node).or_default();
-        siblings.retain(|&other| other != id);
-        if siblings.is_empty() {
-            self.handles_by_node.remove(&handle.node);
+        self.handles_by_node.0.remove(&(handle.node, id));
+        if let Access::Draft { id: draft, .. } = handle.access {
+            self.handles_by_draft.0.remove(&(draft, id));
         }
         Some(handle)
     }
 
     fn index(&mut self, handle: Handle) {
-        let (id, node) = (handle.id, handle.node);
-        if self.handles.insert(id, handle).is_none() {
-            self.handles_by_node.entry(node).or_default().push(id);
+        self.handles_by_node.0.insert((handle.node, handle.id));
+        if let Access::Draft { id: draft, .. } = handle.access {
+            self.handles_by_draft.0.insert((draft, handle.id));
         }
+        self.handles.insert(handle.id, handle);
+    }
+
+    fn add_node(&mut self, path: &str, content: Content, is_private: bool) -> u64 {
+        let usual = content.inode_number(path);
+        let id = (usual..).find(|id| !self.nodes.contains_key(id)).unwrap_or(usual);
+        // A renamed node keeps its number, and programs take two names with one number for one file.
+        let is_taken = self.nodes.get(&usual).is_some_and(|other| other.path != path);
+        let inode = if is_taken { id } else { usual };
+        self.insert_node(Node { is_private, ..Node::new(id, inode, path, content) });
+        id
+    }
+
+    fn change_identity(&mut self, id: u64, change: impl FnOnce(&mut Node)) {
+        if let Some(mut node) = self.remove_node(id) {
+            change(&mut node);
+            self.journal.put(&format!("node/{id}"), &node);
+            self.insert_node(node);
+        }
+    }
+
+    fn insert_node(&mut self, node: Node) {
+        self.nodes_by_path.insert((node.path.clone(), node.id));
+        if let Content::Draft(draft) = node.content {
+            self.nodes_by_draft.0.insert((draft, node.id));
+        }
+        self.nodes.insert(node.id, node);
+    }
+
+    fn remove_node(&mut self, id: u64) -> Option<Node> {
+        let node = self.nodes.remove(&id)?;
+        self.nodes_by_path.remove(&(node.path.clone(), id));
+        if let Content::Draft(draft) = node.content {
+            self.nodes_by_draft.0.remove(&(draft, id));
+        }
+        Some(node)
     }
 }
 

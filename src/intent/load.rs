@@ -23,6 +23,8 @@ const SETTLED: Duration = Duration::from_secs(1);
 const PAUSE: Duration = Duration::from_secs(10);
 /// A loader that has read nothing for this long has mapped its model lazily.
 const LAZY: Duration = Duration::from_secs(5);
+/// Touches of neighbouring tensors make no run of reads as long as this.
+const LONG_RUN: u64 = 8 << 20;
 /// The kernel evicts from the pages that have not been used twice, and lets those shrink to about an eighth of a small
 /// page cache. They include what the loader has just read, so the lead must stay well below that.
 const LEAD_SHARE: u64 = 20;
@@ -56,6 +58,8 @@ struct Shard {
     /// Closed, or opened again. safetensors opens each file twice, and both must get one version.
     was_taken: bool,
     streams: Streams,
+    /// The loader has gone on from touching its tensors to reading them.
+    is_being_read: bool,
 }
 
 enum HeadStart {
@@ -180,9 +184,11 @@ impl Load {
         if let Some(lead) = &mut self.lead {
             self.steps.extend(lead.read(index, &bytes, missed, arrived_from).into_iter().map(Step::Fetch));
         }
-        if self.pushing(index) == Pushing::NearReaders {
-            let slack = 2 * self.readahead;
-            let reach = self.shards[index].streams.note(&bytes, slack, arrived_from).reach(slack, self.most_ahead);
+        if self.lead.is_none() && self.planner.is_whole(index) {
+            let (slack, shard) = (2 * self.readahead, &mut self.shards[index]);
+            let stream = shard.streams.note(&bytes, slack, arrived_from);
+            shard.is_being_read |= stream.length >= LONG_RUN;
+            let reach = stream.reach(slack, self.most_ahead);
             // A miss may mean that the kernel has dropped what was fetched for this reader.
             if let Some(reach) = reach.filter(|reach| reach.is_due || missed) {
                 self.deferred.push(Fetch { shard: index, bytes: bytes.start..reach.end, priority: Priority::Near });
@@ -257,12 +263,13 @@ impl Load {
         self.planner.is_whole(index)
     }
 
-    /// A shard's blocks may be pushed once nothing more is learnt from seeing its reads.
+    /// A shard's blocks may be pushed once nothing more is learnt from seeing its reads. Until its turn comes they wait
+    /// in the memory tier, and from then on that would only cost a second copy.
     pub fn pushing(&self, index: usize) -> Pushing {
         let is_whole = self.planner.is_whole(index);
         if self.is_trickling || !is_whole && !self.planner.is_read_through(index) {
             Pushing::Nothing
-        } else if is_whole && self.lead.is_none() {
+        } else if is_whole && self.lead.is_none() && !self.shards[index].is_being_read {
             Pushing::NearReaders
         } else {
             Pushing::Everything

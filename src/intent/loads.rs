@@ -14,10 +14,10 @@ use super::{Mode, Reader, header};
 use crate::blocks::{Blob, Blocks, Priority, SMALL_FILE};
 use crate::format;
 use crate::memory::Promise;
-use crate::namespace::Namespace;
 use crate::origin::Version;
 use crate::status::ModelStatus;
 use crate::text::below;
+use crate::tree::Listings;
 
 const TICK: Duration = Duration::from_millis(100);
 const REMEMBERED_LOADS: usize = 32;
@@ -29,7 +29,7 @@ const HEADERS_AHEAD: usize = 16;
 const NEIGHBOURS_SEARCHED: usize = 512;
 
 pub struct Loads {
-    pub(super) namespace: Arc<Namespace>,
+    pub(super) listings: Arc<Listings>,
     pub(super) blocks: Arc<Blocks>,
     pub(super) mode: Mode,
     readahead: u64,
@@ -56,9 +56,9 @@ struct Registry {
 }
 
 impl Loads {
-    pub fn start(namespace: Arc<Namespace>, blocks: Arc<Blocks>, mode: Mode, readahead: u64) -> Arc<Self> {
+    pub fn start(listings: Arc<Listings>, blocks: Arc<Blocks>, mode: Mode, readahead: u64) -> Arc<Self> {
         let (registry, hints, promises) = Default::default();
-        let loads = Arc::new(Self { namespace, blocks, mode, readahead, registry, hints, promises });
+        let loads = Arc::new(Self { listings, blocks, mode, readahead, registry, hints, promises });
         let watcher = loads.clone();
         tokio::spawn(async move {
             loop {
@@ -180,9 +180,8 @@ impl Loads {
     fn read_headers_ahead(self: &Arc<Self>, previous: Option<String>, path: &str) {
         let extension = |path: &str| path.rsplit_once('.').map(|(_, extension)| extension.to_owned());
         let is_alike = |other: &str| format::is_weights(other) && extension(other) == extension(path);
-        let next_after = |path: &str| {
-            self.namespace.known_files_after(path, HEADERS_AHEAD).into_iter().filter(|v| is_alike(&v.path))
-        };
+        let next_after =
+            |path: &str| self.listings.known_files_after(path, HEADERS_AHEAD).into_iter().filter(|v| is_alike(&v.path));
         if previous
             .is_some_and(|previous| is_alike(&previous) && next_after(&previous).next().is_some_and(|v| v.path == path))
         {
@@ -192,7 +191,7 @@ impl Loads {
 
     /// Loaders turn from the config to the index, and this saves them that round trip.
     pub(super) fn read_indexes_ahead(&self, config: &str) {
-        let neighbours = self.namespace.known_files_after(config, NEIGHBOURS_SEARCHED).into_iter();
+        let neighbours = self.listings.known_files_after(config, NEIGHBOURS_SEARCHED).into_iter();
         for index in neighbours.filter(|file| format::is_index(&file.path) && file.size <= BLOCK_SIZE).take(2) {
             self.fetch_first_block(index);
         }

@@ -228,7 +228,7 @@ impl Model {
     }
 
     async fn look_up(&self, loads: &Loads, index: usize) -> Option<Arc<Version>> {
-        let found = loads.namespace.file(&self.paths[index]).await.ok()??;
+        let found = loads.listings.file(&self.paths[index]).await.ok()??;
         let mut state = self.state.lock();
         if state.shards[index].version.is_none() {
             state.load.set_size(index, found.size, 0);

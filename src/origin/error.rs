@@ -38,6 +38,15 @@ impl StoreError {
         Self { kind, message: printable(message.as_ref()).chars().take(400).collect(), status: 0, region: None }
     }
 
+    pub(super) fn is_refusal(&self) -> bool {
+        self.kind != ErrorKind::Transient && self.status != 0
+    }
+
+    /// Whether the store holds something other than what a request named.
+    pub fn is_mismatch(&self) -> bool {
+        matches!(self.kind, ErrorKind::Changed | ErrorKind::NotFound)
+    }
+
     /// Whether the same request could succeed later with nothing changed by the caller.
     pub fn may_pass(&self) -> bool {
         matches!(self.kind, ErrorKind::Transient | ErrorKind::Credentials | ErrorKind::Moved)

@@ -38,11 +38,20 @@ impl Store {
 
     /// Whether any object's path starts with `start`.
     pub async fn has_any(&self, start: &str, limit: Duration) -> Result<bool> {
-        let mut page = self.list(start, false, 1, None, limit).await?;
-        while let Some(token) = page.next.take().filter(|_| page.objects.is_empty() && page.directories.is_empty()) {
-            page = self.list(start, false, 1000, Some(&token), limit).await?;
+        Ok(!self.first_paths(start, 1, limit).await?.is_empty())
+    }
+
+    /// At least `count` of the paths one level below `start`, if there are so many. Those of directories end in a slash.
+    pub async fn first_paths(&self, start: &str, count: usize, limit: Duration) -> Result<Vec<String>> {
+        let mut page = self.list(start, false, count as i32, None, limit).await?;
+        let mut paths = Vec::new();
+        loop {
+            paths.extend(page.objects.into_iter().map(|object| object.path).chain(page.directories));
+            match page.next {
+                Some(token) if paths.len() < count => page = self.list(start, false, 1000, Some(&token), limit).await?,
+                _ => return Ok(paths),
+            }
         }
-        Ok(!page.objects.is_empty() || !page.directories.is_empty())
     }
 
     pub async fn head(&self, path: &str, limit: Duration) -> Result<Version> {

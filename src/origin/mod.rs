@@ -13,10 +13,10 @@ mod s3;
 mod store;
 #[cfg(test)]
 mod tests;
+mod uplink;
+mod write;
 
-use std::fs::File;
 use std::ops::Range;
-use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -30,9 +30,10 @@ pub use list::Access;
 pub use read::RangeReader;
 pub use s3::{MAX_OBJECT_SIZE, VolumeCredentials, connector, profile_endpoint};
 pub use store::Store;
+pub use write::{Expect, MAX_PARTS, Part, PartSource, Properties, Span, Target, Writer, Written};
 
 /// One immutable state of an object.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Version {
     pub path: String,
     pub size: u64,
@@ -85,25 +86,6 @@ pub struct Body {
     pub is_superseded: bool,
 }
 
-/// What must be at a path for a write to it to go ahead.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Expect {
-    Nothing,
-    Version(Version),
-}
-
-pub struct Upload<'a> {
-    pub path: &'a str,
-    pub file: &'a Arc<File>,
-    /// How much of the file to send.
-    pub size: u64,
-    pub expect: &'a Expect,
-    /// The same whenever the same save is repeated.
-    pub token: &'a str,
-    /// Told the id of an upload in parts, so that it can be aborted after a crash.
-    pub started: &'a (dyn Fn(&str) + Sync),
-}
-
 /// One kind of store. Each call is one attempt, with no deadline of its own.
 #[async_trait]
 pub trait Origin: Send + Sync {
@@ -119,15 +101,4 @@ pub trait Origin: Send + Sync {
 
     /// `None` if the origin is read-only. A change takes many requests, which `store` retries one by one.
     fn writer<'a>(&'a self, store: &'a Store) -> Option<Box<dyn Writer + 'a>>;
-}
-
-#[async_trait]
-pub trait Writer: Send + Sync {
-    async fn upload(&self, upload: Upload<'_>) -> Result<Version>;
-
-    async fn copy(&self, from: &Version, to: &str, expect: &Expect) -> Result<Version>;
-
-    async fn delete(&self, path: &str) -> Result<()>;
-
-    async fn abort_upload(&self, path: &str, id: &str);
 }

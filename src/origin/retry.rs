@@ -10,6 +10,9 @@ pub(super) struct Backoff {
 }
 
 impl Backoff {
+    /// This many pauses are long enough for credentials to be loaded afresh.
+    pub const MOST_REFUSALS: u32 = 5;
+
     /// Up to 2 s, with jitter so that a fleet does not return in step.
     pub fn next_pause(&mut self) -> Duration {
         self.failures += 1;
@@ -42,10 +45,10 @@ impl Store {
                 }
             };
             let redirected = self.note_failure(&error);
-            refusals += u32::from(error.kind != ErrorKind::Transient && error.status != 0);
+            refusals += u32::from(error.is_refusal());
             let pause = backoff.next_pause();
-            // Five pauses are long enough for credentials to be loaded afresh.
-            if !(redirected || error.may_pass()) || refusals > 5 || start.elapsed() + pause > limit {
+            if !(redirected || error.may_pass()) || refusals > Backoff::MOST_REFUSALS || start.elapsed() + pause > limit
+            {
                 return Err(error);
             }
             tokio::time::sleep(pause).await;

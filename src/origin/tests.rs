@@ -1,6 +1,7 @@
 //! The policy of retries and hedges, on an origin that follows a script, in virtual time.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use futures::stream::{self, StreamExt};

@@ -19,7 +19,7 @@ fn the_mount_agrees_with_a_map() {
 fn run(seed: u64) {
     let (site, mut rng) = (Site::new(), fastrand::Rng::with_seed(seed));
     site.s3.quirks().versioned = true;
-    let mut flags = vec!["--writable", "--metadata-ttl", "minimal", "--max-cache-size", "14", "--part-size", "5MiB"];
+    let mut flags = vec!["--writable", "--max-cache-size", "14", "--max-staging-size", "40", "--part-size", "5MiB"];
     flags.extend((seed % 2 == 1).then_some("--no-passthrough"));
     site.mount(&flags);
     let (mut files, mut open) = (BTreeMap::<String, Bytes>::new(), Vec::<(File, Bytes)>::new());
@@ -31,10 +31,6 @@ fn run(seed: u64) {
         println!("seed {seed}, step {step}: operation {operation} on {name}, {other}, {}", content.len());
         match (operation, files.get(&name).cloned()) {
             (0 | 1, _) => {
-                // Our own save is believed until the kernel has reported its close.
-                eventually("saves ended", || {
-                    site.status().open_files == open.len() as u64 && site.status().saves_in_progress == 0
-                });
                 files.insert(name.clone(), site.s3.put(&name, content));
             }
             (2 | 3, _) => {

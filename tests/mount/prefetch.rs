@@ -110,7 +110,11 @@ fn reading_headers_fetches_no_weights_and_one_listing_answers_every_stat() {
     }
     site.unmount();
     assert!(site.s3.take_sent() <= 4 * MIB);
-    assert_eq!(site.s3.state().requests.iter().filter(|request| request.parameter("prefix") == Some("m/")).count(), 1);
+    let listings = |delimiter| {
+        site.s3
+            .count(|request| request.parameter("prefix") == Some("m/") && request.parameter("delimiter") == delimiter)
+    };
+    assert_eq!((listings(Some("/")), listings(None)), (1, 1), "one for the names, and one for the folder's time");
 }
 
 #[test]

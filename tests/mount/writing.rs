@@ -1,22 +1,14 @@
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::{FileExt, PermissionsExt};
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use nix::errno::Errno;
 
 use crate::support::*;
 
 fn writable() -> Site {
-    let site = Site::new();
-    site.mount(&["--writable", "--part-size", "5MiB", "--metadata-ttl", "minimal"]);
-    site
-}
-
-fn shell(site: &Site, script: &str) -> Command {
-    let mut command = Command::new("sh");
-    command.args(["-c", &format!("cd \"$0\"; {script}")]).arg(&site.root);
-    command
+    Site::writable(&["--part-size", "5MiB"])
 }
 
 fn keys_written(site: &Site) -> Vec<String> {
@@ -68,29 +60,6 @@ fn a_file_renamed_while_open_never_has_its_first_name_and_a_closed_one_is_moved(
 }
 
 #[test]
-fn directories_are_made_renamed_and_removed() {
-    let site = writable();
-    site.s3.put("marked/", "");
-    fs::create_dir_all(site.path("a/b/empty"))
-        .and_then(|()| save(site.path("a/b/1"), b"1"))
-        .and_then(|()| save(site.path("a/2"), b"2"))
-        .unwrap();
-    assert_eq!(errno(fs::remove_dir(site.path("a/b"))), Some(Errno::ENOTEMPTY));
-    site.s3.state().requests.clear();
-    fs::rename(site.path("a"), site.path("c")).unwrap();
-    let methods: Vec<String> =
-        site.s3.state().requests.iter().map(|r| r.method.clone()).filter(|m| m != "GET").collect();
-    assert_eq!(methods, ["PUT", "PUT", "DELETE", "DELETE"]);
-    assert_eq!(
-        (names(&site.root), names(site.path("c/b"))),
-        (vec!["c".into(), "marked".into()], vec!["1".into(), "empty".into()])
-    );
-    assert_eq!(fs::read(site.path("c/b/1")).unwrap(), b"1");
-    fs::remove_dir_all(site.path("c")).and_then(|()| fs::remove_dir(site.path("marked"))).unwrap();
-    assert!(names(&site.root).is_empty() && site.s3.keys().is_empty());
-}
-
-#[test]
 fn shell_redirects_publish_once_and_whole() {
     let site = writable();
     for (script, expected) in [
@@ -101,7 +70,7 @@ fn shell_redirects_publish_once_and_whole() {
         (": > a", ""),
     ] {
         site.s3.state().requests.clear();
-        assert!(shell(&site, script).status().unwrap().success());
+        assert!(site.shell(script).status().unwrap().success());
         assert_eq!((site.s3.get("a").unwrap(), keys_written(&site).len()), (expected.into(), 1), "{script}");
     }
 }
@@ -111,7 +80,7 @@ fn a_killed_writer_publishes_nothing() {
     let site = writable();
     site.s3.put("a", "good");
     for signal_sent in [nix::sys::signal::SIGKILL, nix::sys::signal::SIGTERM] {
-        let mut command = shell(&site, "exec 3> a; echo half >&3; (true); echo ready; read line");
+        let mut command = site.shell("exec 3> a; echo half >&3; (true); echo ready; read line");
         let mut writer = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let _input = writer.stdin.take();
         BufReader::new(writer.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
@@ -120,7 +89,7 @@ fn a_killed_writer_publishes_nothing() {
         site.wait_until_closed();
         assert_eq!(fs::read(site.path("a")).unwrap(), b"good");
     }
-    shell(&site, "{ sh -c 'echo half; kill -9 $$'; } > a").status().unwrap();
+    site.shell("{ sh -c 'echo half; kill -9 $$'; } > a").status().unwrap();
     site.unmount();
     assert!(keys_written(&site).is_empty());
 }
@@ -141,7 +110,7 @@ fn a_failed_upload_is_reported_leaves_the_old_object_and_keeps_the_bytes() {
     drop(file);
     eventually("both kept", || site.status().failed_saves.len() == 2);
     assert_eq!((site.s3.keys(), fs::read(site.path("a")).unwrap()), (vec!["a".into()], b"old".to_vec()));
-    assert!(site.s3.state().bucket.uploads.is_empty());
+    eventually("the parts aborted", || site.s3.state().bucket.uploads.is_empty());
     site.unmount();
     site.mount(&[]);
     let mut saves = site.status().failed_saves;
@@ -222,7 +191,7 @@ fn a_bystanders_close_does_not_publish_anothers_half_file() {
     site.s3.put("a", "good");
     let mut file = File::create(site.path("a")).unwrap();
     file.write_all(b"half").unwrap();
-    assert!(shell(&site, "touch a").status().unwrap().success());
+    assert!(site.shell("touch a").status().unwrap().success());
     assert_eq!(site.s3.get("a").unwrap(), "good");
     close(file).unwrap();
     assert_eq!(site.s3.get("a").unwrap(), "half");
@@ -233,9 +202,10 @@ fn an_upload_that_landed_unheard_is_not_taken_for_a_later_one() {
     let site = writable();
     let mut file = File::create(site.path("a")).unwrap();
     let mut faults = [Fault::NoAnswer, Fault::Status(403)].into_iter();
-    site.s3.fail(move |request| faults.next().filter(|_| request.method == "PUT"));
+    site.s3.fail(move |request| if request.method == "PUT" { faults.next() } else { None });
     assert!(file.write_all(b"one").and_then(|()| file.sync_all()).is_err());
-    assert_eq!(errno(file.write_all(b" two").and_then(|()| file.sync_all())), Some(Errno::EBUSY));
+    file.write_all(b" two").and_then(|()| file.sync_all()).unwrap();
+    assert_eq!(site.s3.get("a").unwrap(), "one two");
 }
 
 #[test]
@@ -243,9 +213,61 @@ fn a_stat_during_the_copy_does_not_move_an_append() {
     let site = writable();
     let old = site.s3.put("a", random(1, 20 * MIB));
     site.s3.state().latency = std::time::Duration::from_millis(30);
-    let mut appender = shell(&site, "echo x >> a").spawn().unwrap();
+    let mut appender = site.shell("echo x >> a").spawn().unwrap();
     while appender.try_wait().unwrap().is_none() {
         assert!(fs::metadata(site.path("a")).unwrap().len() >= old.len() as u64);
     }
     assert!(site.s3.get("a").unwrap() == [&old[..], b"x\n"].concat());
+}
+
+#[test]
+fn a_killed_save_is_not_read_though_a_child_still_has_it_and_does_not_block_the_next() {
+    let site = writable();
+    site.s3.put("a", "whole");
+    let mut command = site.shell("exec 3> a 4<&0; printf half >&3; cat <&4 & kill -9 $$");
+    let mut writer = command.stdin(Stdio::piped()).spawn().unwrap();
+    let childs_input = writer.stdin.take();
+    writer.wait().unwrap();
+    assert_eq!(fs::read(site.path("a")).unwrap(), b"whole");
+    let failed = site.status().failed_saves;
+    assert!(failed[0].is_partial && fs::read(&failed[0].staged_file).unwrap() == b"half");
+    save(site.path("a"), b"next").unwrap();
+    drop(childs_input);
+    site.wait_until_saved();
+    assert_eq!(site.s3.get("a").unwrap(), "next");
+}
+
+#[test]
+fn a_copied_descriptor_is_found_among_thousands() {
+    let site = writable();
+    let open_many = "for n in $(seq 20 900); do eval \"exec $n</dev/null\"; done";
+    for copy in ["exec {copy}>&$fd", "copy=1; exec 1>&$fd"] {
+        site.s3.put("a", "whole");
+        let script = format!("{open_many}; exec {{fd}}> a; echo half >&$fd; {copy}; exec {{fd}}>&-; kill -9 $$");
+        std::process::Command::new("bash").args(["-c", &script]).current_dir(&site.root).status().unwrap();
+        site.wait_until_saved();
+        assert_eq!(site.s3.get("a").unwrap(), "whole", "{copy}");
+    }
+}
+
+#[test]
+fn opening_a_large_object_to_edit_it_can_be_interrupted() {
+    let site = writable();
+    let old = site.s3.put("a", random(1, 20 * MIB));
+    site.s3.fail(|request| request.header("range").map(|_| Fault::Stall));
+    let mut editor = site.shell("echo x >> a").spawn().unwrap();
+    eventually("the copy begun", || site.s3.count(|request| request.header("range").is_some()) > 0);
+    signal(editor.id(), nix::sys::signal::SIGINT);
+    eventually("the editor ended", || editor.try_wait().unwrap().is_some());
+    site.s3.heal();
+    assert!(site.status().failed_saves.is_empty() && fs::read(site.path("a")).unwrap() == old);
+}
+
+#[test]
+fn a_temporary_file_with_no_name_can_be_reopened_and_is_never_uploaded() {
+    let site = writable();
+    let script = "exec 3> a; rm a; echo one >&3; echo two >> /proc/self/fd/3; cat /proc/self/fd/3";
+    assert_eq!(text(&site.shell(script).output().unwrap().stdout), "one\ntwo\n");
+    site.wait_until_saved();
+    assert!(site.s3.keys().is_empty() && site.status().failed_saves.is_empty());
 }

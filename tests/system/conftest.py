@@ -52,6 +52,13 @@ class Site:
     def keys(self):
         return self.store.keys(self.prefix)
 
+    def second_node(self):
+        """Another machine: the same prefix, with a mount point and a cache of its own."""
+        (folder := self.path.parent / "second").mkdir()
+        other = Site(self.store, folder)
+        other.prefix = self.prefix
+        return other
+
 
 @pytest.fixture
 def site(store, tmp_path):

@@ -46,12 +46,27 @@ def test_saves_renames_and_deletions_reach_the_bucket(site):
         assert site.get("d/a+ b") == data
     (root / "d/a+ b").rename(root / "d/c")
     (root / "d").rename(root / "e")
-    assert site.keys() == ["e/c"]
+    assert [key for key in site.keys() if not key.endswith("/")] == ["e/c"] and os.listdir(root) == ["e"]
     site.unmount()
     assert (site.mount("--writable") / "e/c").read_bytes() == data == site.get("e/c")
     assert site.status()["fetched_bytes"] == 0
     (root / "e/c").unlink()
-    assert site.keys() == []
+    assert os.listdir(root / "e") == []
+    (root / "e").rmdir()
+    assert site.keys() == [] == os.listdir(root)
+
+
+def test_a_rename_and_an_append_keep_headers_and_metadata(site):
+    wanted = {"ContentType": "application/json", "CacheControl": "no-cache", "Metadata": {"run": "7"}}
+    data = os.urandom(11 * MIB)
+    site.store.s3.put_object(Bucket="models", Key=f"{site.prefix}d/a", Body=data, **wanted)
+    root = site.mount("--writable", "--part-size=5MiB")
+    (root / "d").rename(root / "e")
+    with open(root / "e/a", "ab") as file:
+        file.write(b"more")
+    head = site.store.s3.head_object(Bucket="models", Key=f"{site.prefix}e/a")
+    assert head["Metadata"].pop("weightfs-write") and {name: head[name] for name in wanted} == wanted
+    assert site.get("e/a") == data + b"more"
 
 
 def test_wrong_keys_fail_the_mount(site, monkeypatch, capfd):

@@ -33,7 +33,7 @@ spec:
             - --cache=/var/cache/weightfs
             - --metrics-address=[::]:{{ .Values.metrics.port }}
             - --log-format={{ .Values.log.format }}
-            {{- range $flag, $size := dict "max-cache-size" .Values.cache.size "memory-target" .Values.memoryTarget }}
+            {{- range $flag, $size := dict "max-cache-size" .Values.cache.size "memory-target" .Values.memoryTarget "max-staging-size" .Values.maxStagingSize }}
             {{- if $size }}
             - {{ printf "--%s=%v" $flag (kindIs "string" $size | ternary $size (int64 $size)) | quote }}
             {{- end }}
@@ -47,6 +47,10 @@ spec:
             {{- end }}
             {{- range .Values.allowedBuckets }}
             - {{ print "--allow-bucket=" . | quote }}
+            {{- end }}
+            {{- /* An upgrade with --reuse-values leaves it unset. */}}
+            {{- if eq (toString .Values.allowWritableVolumes) "false" }}
+            - --forbid-writable-volumes
             {{- end }}
             {{- if .Values.allowNodeCredentials }}
             - --allow-node-credentials

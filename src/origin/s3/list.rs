@@ -1,5 +1,6 @@
 //! Listings and attributes.
 
+use aws_sdk_s3::operation::head_object::HeadObjectOutput;
 use aws_sdk_s3::types::EncodingType;
 
 use super::{S3, bare_etag, request};
@@ -40,12 +41,19 @@ impl S3 {
     }
 
     pub(super) async fn head(&self, path: &str) -> Result<Version> {
-        let output = request!(self, head_object).key(self.key(path)).send().await?;
-        let size = output.content_length().and_then(|length| length.try_into().ok());
-        let size = size.ok_or_else(|| StoreError::new(ErrorKind::Rejected, "the store gave no size"))?;
-        let modified = output.last_modified().map_or(0, |at| at.secs());
-        Ok(Version { path: path.to_owned(), size, etag: bare_etag(output.e_tag()), modified })
+        version_of(path, &self.head_object(path).await?)
     }
+
+    pub(super) async fn head_object(&self, path: &str) -> Result<HeadObjectOutput> {
+        Ok(request!(self, head_object).key(self.key(path)).send().await?)
+    }
+}
+
+pub(super) fn version_of(path: &str, output: &HeadObjectOutput) -> Result<Version> {
+    let size = output.content_length().and_then(|length| length.try_into().ok());
+    let size = size.ok_or_else(|| StoreError::new(ErrorKind::Rejected, "the store gave no size"))?;
+    let modified = output.last_modified().map_or(0, |at| at.secs());
+    Ok(Version { path: path.to_owned(), size, etag: bare_etag(output.e_tag()), modified })
 }
 
 /// S3 encodes keys as a form would: a plus is a space, and a real plus is `%2B`.

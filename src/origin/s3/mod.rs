@@ -4,6 +4,8 @@ mod client;
 mod credentials;
 mod error;
 mod list;
+mod manner;
+mod properties;
 mod read;
 mod write;
 
@@ -27,6 +29,7 @@ pub use write::MAX_OBJECT_SIZE;
 struct Quirks {
     no_read_conditions: AtomicBool,
     no_write_conditions: AtomicBool,
+    no_delete_conditions: AtomicBool,
     no_crc: AtomicBool,
 }
 

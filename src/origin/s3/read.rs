@@ -13,7 +13,7 @@ use crate::origin::{Body, ErrorKind, Result, StoreError, Version};
 impl S3 {
     pub(super) async fn get_current_or_older(&self, version: &Version, range: &Range<u64>) -> Result<Body> {
         let error = match self.get_exactly(version, range, None).await {
-            Err(error) if matches!(error.kind, ErrorKind::Changed | ErrorKind::NotFound) => error,
+            Err(error) if error.is_mismatch() => error,
             outcome => return outcome,
         };
         let changed =

@@ -1,63 +1,32 @@
 //! Changing the bucket: uploads, copies and deletions.
 
-use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use aws_sdk_s3::primitives::ByteStream;
-use aws_sdk_s3::types::{CompletedMultipartUpload, CompletedPart, ServerSideEncryption, StorageClass};
-use base64::prelude::{BASE64_STANDARD, Engine};
+use aws_sdk_s3::types::{CompletedMultipartUpload, CompletedPart, MetadataDirective};
 use bytes::Bytes;
-use futures::stream::{self, StreamExt, TryStreamExt};
-use md5::{Digest, Md5};
+use futures::stream;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
+use super::manner::{Manner, quoted_etag};
+use super::properties::creating;
 use super::{S3, bare_etag, request};
-use crate::origin::{ErrorKind, Expect, Result, Store, StoreError, Upload, Version, Writer};
+use crate::origin::uplink::Progress;
+use crate::origin::{
+    ErrorKind, MAX_PARTS, Part, PartSource, Properties, Result, Span, Store, StoreError, Target, Version, Writer,
+    Written,
+};
 
 const MIB: u64 = 1 << 20;
-const MAX_PARTS: u64 = 10_000;
 const MAX_PART_SIZE: u64 = 5 << 30;
 pub const MAX_OBJECT_SIZE: u64 = MAX_PARTS * MAX_PART_SIZE;
 const DEFAULT_PART_SIZE: u64 = 16 * MIB;
-const PARALLEL_PARTS: usize = 24;
-/// Parts are streamed from the disk in pieces of this size, so memory does not depend on the size of a part.
-const PIECE: u64 = 256 << 10;
-/// How long one request is retried. A writer makes a few calls, and should learn of an outage within a minute.
-const LIMIT: Duration = Duration::from_secs(12);
-const PATIENCE: Duration = Duration::from_secs(10);
+/// Nobody waits for an abort, and a lifecycle rule can make up for one that fails.
+const ABORT_LIMIT: Duration = Duration::from_secs(3);
 const KEY_CHARACTERS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'.').remove(b'_').remove(b'~');
-
-/// Adds the settings for new objects to a request.
-macro_rules! creating {
-    ($store:expr, $operation:ident, $path:expr) => {
-        request!($store, $operation)
-            .key($store.key($path))
-            .set_server_side_encryption($store.config.sse.as_deref().map(ServerSideEncryption::from))
-            .set_ssekms_key_id($store.config.sse_kms_key_id.clone())
-            .set_storage_class($store.config.storage_class.as_deref().map(StorageClass::from))
-    };
-}
-
-/// How one attempt at a write goes about it.
-struct Manner {
-    crc: bool,
-    if_match: Option<String>,
-    if_none_match: Option<String>,
-    /// Stored with the object. It tells our own write from another's when an answer was lost.
-    token: String,
-}
-
-const TOKEN_FIELD: &str = "weightfs-write";
-
-enum Content<'a> {
-    File(&'a Arc<File>),
-    Copy(&'a Version),
-}
 
 pub(super) struct Writes<'a> {
     pub s3: &'a S3,
@@ -66,223 +35,206 @@ pub(super) struct Writes<'a> {
 
 #[async_trait]
 impl Writer for Writes<'_> {
-    async fn upload(&self, upload: Upload<'_>) -> Result<Version> {
-        let Upload { path, file, size, expect, token, started } = upload;
-        self.write(path, &Content::File(file), size, (expect, token), started).await
-    }
-
-    async fn copy(&self, from: &Version, to: &str, expect: &Expect) -> Result<Version> {
-        // A copy that is repeated after a crash recognises its own result.
-        let token = hex::encode(Md5::digest(format!("{}\0{}", from.path, from.tag())));
-        self.write(to, &Content::Copy(from), from.size, (expect, &token), &|_| ()).await
-    }
-
-    async fn delete(&self, path: &str) -> Result<()> {
-        let delete = || async { Ok(request!(self.s3, delete_object).key(self.s3.key(path)).send().await.map(drop)?) };
-        self.store
-            .retry(self.first_request_limit(), PATIENCE, delete)
-            .await
-            .or_else(|e| if e.kind == ErrorKind::NotFound { Ok(()) } else { Err(e) })
-    }
-
-    async fn abort_upload(&self, path: &str, id: &str) {
-        let abort = || async {
-            Ok(request!(self.s3, abort_multipart_upload).key(self.s3.key(path)).upload_id(id).send().await?)
-        };
-        match self.store.retry(LIMIT / 4, PATIENCE / 4, abort).await {
-            Err(error) if error.kind != ErrorKind::NotFound => {
-                tracing::warn!(path, id, "parts were left behind: {error}")
-            }
-            _ => {}
-        }
-    }
-}
-
-impl Writes<'_> {
-    /// A writer that ignores failures goes on to its next file, so in a known outage each one is tried only briefly.
-    fn first_request_limit(&self) -> Duration {
-        LIMIT.saturating_sub(self.store.outage()).max(LIMIT / 4)
-    }
-
-    async fn write(
-        &self,
-        path: &str,
-        content: &Content<'_>,
-        size: u64,
-        (expect, token): (&Expect, &str),
-        started: &(dyn Fn(&str) + Sync),
-    ) -> Result<Version> {
-        let (mut crc, mut conditional) =
-            (!self.s3.quirks.no_crc.load(Relaxed), !self.s3.quirks.no_write_conditions.load(Relaxed));
-        let etag = loop {
-            let (if_match, if_none_match) = match expect {
-                Expect::Nothing if conditional => (None, Some("*".to_owned())),
-                Expect::Version(old) if conditional && !old.etag.is_empty() => {
-                    (Some(format!("\"{}\"", old.etag)), None)
-                }
-                _ => (None, None),
-            };
-            let manner = Manner { crc, if_match, if_none_match, token: token.to_owned() };
-            let outcome = match content {
-                Content::File(file) if size <= self.part_size(size) => self.put(path, file, size, &manner).await,
-                Content::Copy(from) if size <= 16 * DEFAULT_PART_SIZE => self.copy_whole(from, path, &manner).await,
-                _ => self.write_in_parts(path, content, size, &manner, started).await,
-            };
-            match outcome {
-                Ok(etag) => break etag,
-                Err(error) if error.kind == ErrorKind::Rejected => {
-                    let blames = |word| error.message.to_lowercase().contains(word);
-                    // Without its condition a write can lose another's, so only a plain refusal of it counts.
-                    let may_be_the_condition = error.status == 501 || blames("-match") || blames("conditional");
-                    match (conditional && may_be_the_condition && !(crc && blames("checksum")), crc) {
-                        (true, _) => conditional = false,
-                        (_, true) => crc = false,
-                        _ => return Err(error),
-                    }
-                }
-                Err(error) if matches!(error.kind, ErrorKind::Changed | ErrorKind::NotFound) => {
-                    let changed =
-                        StoreError::new(ErrorKind::Changed, format!("{path} was changed meanwhile ({error})"));
-                    break self.etag_if_ours(path, token).await?.ok_or(changed)?;
-                }
-                Err(error) => return Err(error),
-            }
-        };
-        self.s3.quirks.no_crc.store(!crc, Relaxed);
-        if !self.s3.quirks.no_write_conditions.swap(!conditional, Relaxed) && !conditional {
-            tracing::warn!("the store refuses conditional writes, so the last of two concurrent writers wins");
-        }
-        if etag.is_empty() {
-            return self.store.head(path, LIMIT).await;
-        }
-        let modified = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs() as i64);
-        Ok(Version { path: path.to_owned(), size, etag, modified })
-    }
-
-    async fn etag_if_ours(&self, path: &str, token: &str) -> Result<Option<String>> {
-        let head = || async { Ok(request!(self.s3, head_object).key(self.s3.key(path)).send().await?) };
-        match self.store.retry(LIMIT, PATIENCE, head).await {
-            Ok(found) => {
-                let is_ours = found.metadata().and_then(|fields| fields.get(TOKEN_FIELD)).is_some_and(|t| t == token);
-                Ok(is_ours.then(|| bare_etag(found.e_tag())))
-            }
-            Err(error) if error.may_pass() => Err(error),
-            Err(_) => Ok(None),
-        }
-    }
-
     fn part_size(&self, size: u64) -> u64 {
         let wanted = self.s3.config.part_size.unwrap_or(DEFAULT_PART_SIZE);
         wanted.max(size.div_ceil(MAX_PARTS).next_multiple_of(MIB)).clamp(5 * MIB, MAX_PART_SIZE)
     }
 
-    async fn put(&self, path: &str, file: &Arc<File>, size: u64, manner: &Manner) -> Result<String> {
-        let (crc, md5) = checksum(file, 0..size, manner.crc).await?;
-        let put = || async {
-            let request = creating!(self.s3, put_object, path)
-                .metadata(TOKEN_FIELD, &manner.token)
-                .set_if_match(manner.if_match.clone())
-                .set_if_none_match(manner.if_none_match.clone())
-                .set_checksum_crc32(crc.clone())
-                .set_content_md5(md5.clone())
+    async fn written_at(&self, path: &str) -> Result<Option<Written>> {
+        self.read_token(path).await
+    }
+
+    async fn properties(&self, path: &str) -> Result<Properties> {
+        self.read_properties(path).await
+    }
+
+    async fn put(&self, target: Target<'_>, content: Option<Span>) -> Result<Version> {
+        let content = content.as_ref();
+        let size = content.map_or(0, Span::length);
+        let attempt = |manner: Manner, progress| async move {
+            let checksum = manner.checksum(content, &progress).await?;
+            let request = creating!(self.s3, put_object, target, manner)
+                .set_if_match(manner.if_match(target.expect))
+                .set_if_none_match(manner.if_none_match(target.expect))
+                .set_checksum_crc32(checksum.crc32)
+                .set_content_md5(checksum.md5)
                 .content_length(size as i64)
-                .body(body(file, 0..size));
+                .body(body(content, progress));
             Ok(request.customize().disable_payload_signing().send().await?)
         };
-        Ok(bare_etag(self.store.retry(self.first_request_limit(), patience_for(size), put).await?.e_tag()))
+        let wanted = Manner { has_conditions: target.expect.is_some(), has_crc: true, has_tags: has_tags(target) };
+        let put = |manner| self.store.retry_while_moving(size, move |progress| attempt(manner, progress));
+        let output = self.s3.quirks.negotiate(wanted, put).await?;
+        self.version(target, size, bare_etag(output.e_tag())).await
     }
 
-    async fn copy_whole(&self, from: &Version, to: &str, manner: &Manner) -> Result<String> {
-        let copy = || async {
-            let request = creating!(self.s3, copy_object, to)
+    /// The store copies the tags itself.
+    async fn copy(&self, from: &Version, target: Target<'_>) -> Result<Version> {
+        let attempt = |manner: Manner| async move {
+            let request = creating!(self.s3, copy_object, target, manner)
                 .copy_source(self.copy_source(from))
-                .set_copy_source_if_match((!from.etag.is_empty()).then(|| format!("\"{}\"", from.etag)))
-                .metadata_directive(aws_sdk_s3::types::MetadataDirective::Replace)
-                .metadata(TOKEN_FIELD, &manner.token)
-                .set_if_match(manner.if_match.clone())
-                .set_if_none_match(manner.if_none_match.clone());
-            Ok(request.send().await?)
+                .set_copy_source_if_match(quoted_etag(from))
+                .metadata_directive(MetadataDirective::Replace)
+                .set_if_match(manner.if_match(target.expect))
+                .set_if_none_match(manner.if_none_match(target.expect));
+            Ok(bare_etag(request.send().await?.copy_object_result().and_then(|result| result.e_tag())))
         };
-        let output = self.store.retry(self.first_request_limit(), patience_for(from.size / 16), copy).await?;
-        Ok(bare_etag(output.copy_object_result().and_then(|result| result.e_tag())))
+        self.assemble(target, from.size, attempt).await
     }
 
-    async fn write_in_parts(
-        &self,
-        path: &str,
-        content: &Content<'_>,
-        size: u64,
-        manner: &Manner,
-        started: &(dyn Fn(&str) + Sync),
-    ) -> Result<String> {
-        // Each part's checksum is checked, but none is declared for the whole: some stores then report one in a
-        // form that other clients take for corruption.
-        let create = || async {
-            let request = creating!(self.s3, create_multipart_upload, path).metadata(TOKEN_FIELD, &manner.token);
-            Ok(request.send().await?)
+    /// Each part's checksum is checked, but none is declared for the whole: some stores then report one in a form
+    /// that other clients take for corruption.
+    async fn begin(&self, target: Target<'_>) -> Result<String> {
+        let attempt =
+            |manner| async move { Ok(creating!(self.s3, create_multipart_upload, target, manner).send().await?) };
+        let wanted = Manner { has_tags: has_tags(target), ..Manner::default() };
+        let begin = |manner| self.store.retry_change(move || attempt(manner));
+        Ok(self.s3.quirks.negotiate(wanted, begin).await?.upload_id.unwrap_or_default())
+    }
+
+    async fn send_part(&self, path: &str, upload: &str, index: u64, source: PartSource<'_>) -> Result<Part> {
+        let number = index as i32 + 1;
+        let etag = match source {
+            PartSource::File(span) => self.upload_part(path, upload, number, &span).await?,
+            PartSource::Object(from, bytes) => self.copy_part(path, upload, number, from, &bytes).await?,
         };
-        let id = self.store.retry(self.first_request_limit(), PATIENCE, create).await?.upload_id.unwrap_or_default();
-        started(&id);
-        let part_size = self.part_size(size);
-        let outcome = async {
-            let parts = stream::iter(0..size.div_ceil(part_size)).map(|index| {
-                let range = index * part_size..size.min((index + 1) * part_size);
-                self.write_part(path, &id, (index as i32 + 1, range), content, manner)
-            });
-            let mut parts: Vec<CompletedPart> = parts.buffer_unordered(PARALLEL_PARTS).try_collect().await?;
-            parts.sort_by_key(CompletedPart::part_number);
-            let parts = CompletedMultipartUpload::builder().set_parts(Some(parts)).build();
-            let complete = || async {
-                let request = request!(self.s3, complete_multipart_upload).key(self.s3.key(path)).upload_id(&id);
-                let request =
-                    request.set_if_match(manner.if_match.clone()).set_if_none_match(manner.if_none_match.clone());
-                Ok(request.multipart_upload(parts.clone()).send().await?)
+        Ok(Part { index, etag })
+    }
+
+    async fn complete(&self, target: Target<'_>, upload: &str, parts: &[Part], size: u64) -> Result<Version> {
+        let receipt = |part: &Part| {
+            CompletedPart::builder().part_number(part.index as i32 + 1).set_e_tag(part.etag.clone()).build()
+        };
+        let receipts =
+            &CompletedMultipartUpload::builder().set_parts(Some(parts.iter().map(receipt).collect())).build();
+        let attempt = |manner: Manner| async move {
+            let request = request!(self.s3, complete_multipart_upload)
+                .key(self.s3.key(target.path))
+                .upload_id(upload)
+                .set_if_match(manner.if_match(target.expect))
+                .set_if_none_match(manner.if_none_match(target.expect))
+                .multipart_upload(receipts.clone());
+            Ok(bare_etag(request.send().await?.e_tag()))
+        };
+        self.assemble(target, size, attempt).await
+    }
+
+    async fn abort(&self, path: &str, upload: &str) {
+        let abort = || async {
+            Ok(request!(self.s3, abort_multipart_upload).key(self.s3.key(path)).upload_id(upload).send().await?)
+        };
+        match self.store.retry(ABORT_LIMIT, ABORT_LIMIT, abort).await {
+            Err(error) if error.kind != ErrorKind::NotFound => {
+                tracing::warn!(path, upload, "parts were left behind: {error}")
+            }
+            _ => {}
+        }
+    }
+
+    /// Many stores ignore a condition on a delete, so each attempt also looks first.
+    async fn delete(&self, version: &Version) -> Result<()> {
+        let no_conditions = &self.s3.quirks.no_delete_conditions;
+        let attempt = || async {
+            if !self.s3.head(&version.path).await?.same_content(version) {
+                return Err(StoreError::new(ErrorKind::Changed, format!("{} was changed meanwhile", version.path)));
+            }
+            let condition = quoted_etag(version).filter(|_| !no_conditions.load(Relaxed));
+            let error = match self.delete_object(&version.path, condition.clone()).await {
+                Err(error) if condition.is_some() && matches!(error.kind, ErrorKind::Rejected | ErrorKind::Changed) => {
+                    error
+                }
+                outcome => return outcome,
             };
-            Ok(bare_etag(self.store.retry(LIMIT, patience_for(size / 256), complete).await?.e_tag()))
+            if !self.s3.head(&version.path).await?.same_content(version) {
+                return Err(error);
+            }
+            // The object is the one that was named, so it is the condition that the store cannot take.
+            self.delete_object(&version.path, None).await?;
+            no_conditions.store(true, Relaxed);
+            Ok(())
         };
-        let outcome = outcome.await;
-        if outcome.is_err() {
-            self.abort_upload(path, &id).await;
-        }
-        outcome
+        unless_missing(self.store.retry_change(attempt).await)
     }
 
-    async fn write_part(
+    async fn delete_marker(&self, path: &str) -> Result<()> {
+        unless_missing(self.store.retry_change(|| self.delete_object(path, None)).await)
+    }
+}
+
+impl Writes<'_> {
+    /// `attempt` returns the new object's ETag.
+    async fn assemble<F>(&self, target: Target<'_>, size: u64, attempt: impl Fn(Manner) -> F) -> Result<Version>
+    where
+        F: Future<Output = Result<String>>,
+    {
+        let landed = || async {
+            let written = self.read_token(target.path).await?;
+            let is_new = |found: &Written| !target.expect.is_some_and(|old| old.is_met_by(Some(&found.version)));
+            let ours = written.filter(|found| found.token.as_deref() == Some(target.token) && is_new(found));
+            Ok(ours.map(|found| found.version.etag))
+        };
+        let wanted = Manner { has_conditions: target.expect.is_some(), ..Manner::default() };
+        let attempt = &attempt;
+        let request = |manner| self.store.await_assembly(move || attempt(manner), landed);
+        let etag = self.s3.quirks.negotiate(wanted, request).await?;
+        self.version(target, size, etag).await
+    }
+
+    async fn version(&self, target: Target<'_>, size: u64, etag: String) -> Result<Version> {
+        if !etag.is_empty() {
+            let modified = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs() as i64);
+            return Ok(Version { path: target.path.to_owned(), size, etag, modified });
+        }
+        // Our bytes are cached under the answer, so it must not be the version of whoever wrote next.
+        let is_ours = |found: &Written| found.token.as_deref().is_none_or(|token| token == target.token);
+        match self.read_token(target.path).await?.filter(is_ours) {
+            Some(found) if found.version.size == size => Ok(found.version),
+            _ => Err(StoreError::new(ErrorKind::Changed, format!("{} was replaced at once", target.path))),
+        }
+    }
+
+    async fn upload_part(&self, path: &str, upload: &str, number: i32, span: &Span) -> Result<Option<String>> {
+        let attempt = |manner: Manner, progress| async move {
+            let checksum = manner.checksum(Some(span), &progress).await?;
+            let request = request!(self.s3, upload_part)
+                .key(self.s3.key(path))
+                .upload_id(upload)
+                .part_number(number)
+                .set_checksum_crc32(checksum.crc32)
+                .set_content_md5(checksum.md5)
+                .content_length(span.length() as i64)
+                .body(body(Some(span), progress));
+            Ok(request.customize().disable_payload_signing().send().await?)
+        };
+        let send = |manner| self.store.retry_while_moving(span.length(), move |progress| attempt(manner, progress));
+        Ok(self.s3.quirks.negotiate(Manner { has_crc: true, ..Manner::default() }, send).await?.e_tag)
+    }
+
+    async fn copy_part(
         &self,
         path: &str,
-        id: &str,
-        (number, range): (i32, Range<u64>),
-        content: &Content<'_>,
-        manner: &Manner,
-    ) -> Result<CompletedPart> {
-        let (part, length) = (CompletedPart::builder().part_number(number), range.end - range.start);
-        match content {
-            Content::File(file) => {
-                let (crc, md5) = checksum(file, range.clone(), manner.crc).await?;
-                let send = || async {
-                    let request =
-                        request!(self.s3, upload_part).key(self.s3.key(path)).upload_id(id).part_number(number);
-                    let request = request.set_checksum_crc32(crc.clone()).set_content_md5(md5.clone());
-                    let request = request.content_length(length as i64).body(body(file, range.clone()));
-                    Ok(request.customize().disable_payload_signing().send().await?)
-                };
-                let etag = self.store.retry(LIMIT + patience_for(length), patience_for(length), send).await?.e_tag;
-                Ok(part.set_e_tag(etag).build())
-            }
-            Content::Copy(from) => {
-                let copy = || async {
-                    let request =
-                        request!(self.s3, upload_part_copy).key(self.s3.key(path)).upload_id(id).part_number(number);
-                    let request = request
-                        .copy_source(self.copy_source(from))
-                        .set_copy_source_if_match((!from.etag.is_empty()).then(|| format!("\"{}\"", from.etag)))
-                        .copy_source_range(format!("bytes={}-{}", range.start, range.end - 1));
-                    Ok(request.send().await?)
-                };
-                let output = self.store.retry(LIMIT + patience_for(length), patience_for(length), copy).await?;
-                Ok(part.set_e_tag(output.copy_part_result.and_then(|result| result.e_tag)).build())
-            }
-        }
+        upload: &str,
+        number: i32,
+        from: &Version,
+        bytes: &Range<u64>,
+    ) -> Result<Option<String>> {
+        let attempt = || async {
+            let request = request!(self.s3, upload_part_copy)
+                .key(self.s3.key(path))
+                .upload_id(upload)
+                .part_number(number)
+                .copy_source(self.copy_source(from))
+                .set_copy_source_if_match(quoted_etag(from))
+                .copy_source_range(format!("bytes={}-{}", bytes.start, bytes.end - 1));
+            Ok(request.send().await?.copy_part_result.and_then(|result| result.e_tag))
+        };
+        let is_store_there = || async { self.read_token(&from.path).await.map(|_| None) };
+        self.store.await_assembly(attempt, is_store_there).await
+    }
+
+    async fn delete_object(&self, path: &str, if_match: Option<String>) -> Result<()> {
+        request!(self.s3, delete_object).key(self.s3.key(path)).set_if_match(if_match).send().await?;
+        Ok(())
     }
 
     fn copy_source(&self, from: &Version) -> String {
@@ -290,35 +242,21 @@ impl Writes<'_> {
     }
 }
 
-/// Allows for a connection that carries only 256 KiB a second.
-fn patience_for(bytes: u64) -> Duration {
-    PATIENCE + Duration::from_secs(bytes >> 18)
+fn has_tags(target: Target<'_>) -> bool {
+    !target.properties.tags.is_empty()
 }
 
-fn pieces(file: &Arc<File>, range: Range<u64>) -> impl Iterator<Item = std::io::Result<Vec<u8>>> + use<> {
-    let file = file.clone();
-    range.clone().step_by(PIECE as usize).map(move |at| {
-        let mut piece = vec![0; PIECE.min(range.end - at) as usize];
-        file.read_exact_at(&mut piece, at).map(|()| piece)
-    })
+fn unless_missing(outcome: Result<()>) -> Result<()> {
+    match outcome {
+        Err(error) if error.kind == ErrorKind::NotFound => Ok(()),
+        outcome => outcome,
+    }
 }
 
-fn body(file: &Arc<File>, range: Range<u64>) -> ByteStream {
-    let frames = pieces(file, range).map(|piece| piece.map(|piece| hyper::body::Frame::data(Bytes::from(piece))));
+fn body(span: Option<&Span>, progress: Progress) -> ByteStream {
+    let frames = span.map(Span::pieces).into_iter().flatten().map(move |piece| {
+        progress.mark();
+        piece.map(|piece| hyper::body::Frame::data(Bytes::from(piece)))
+    });
     ByteStream::from_body_1_x(http_body_util::StreamBody::new(stream::iter(frames)))
-}
-
-/// Returns a CRC32 or an MD5, in base64. They go in headers, because not every store reads trailers.
-async fn checksum(file: &Arc<File>, range: Range<u64>, crc: bool) -> Result<(Option<String>, Option<String>)> {
-    let pieces = pieces(file, range);
-    let compute = move || -> std::io::Result<_> {
-        let (mut crc32, mut md5) = (crc_fast::Digest::new(crc_fast::CrcAlgorithm::Crc32IsoHdlc), Md5::new());
-        for piece in pieces {
-            if crc { crc32.update(&piece?) } else { md5.update(piece?) }
-        }
-        let crc32 = crc.then(|| BASE64_STANDARD.encode((crc32.finalize() as u32).to_be_bytes()));
-        Ok((crc32, (!crc).then(|| BASE64_STANDARD.encode(md5.finalize()))))
-    };
-    let outcome = tokio::task::spawn_blocking(compute).await.unwrap_or_else(|error| Err(error.into()));
-    outcome.map_err(|error| StoreError::new(ErrorKind::Transient, format!("cannot read the staged file: {error}")))
 }

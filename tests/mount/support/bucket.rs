@@ -1,6 +1,7 @@
 //! S3's rules for one bucket in memory, and the ways in which other stores depart from them.
 
 use std::collections::{BTreeMap, HashMap};
+use std::time::Instant;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
@@ -14,8 +15,21 @@ pub struct Object {
     pub bytes: Bytes,
     /// Serves as ETag, version id and time.
     serial: u64,
-    token: String,
+    pub properties: Properties,
 }
+
+/// The headers that an object keeps, its tags among them.
+pub type Properties = BTreeMap<String, String>;
+
+/// A change to the bucket.
+pub struct Event {
+    pub at: Instant,
+    pub key: String,
+    pub old: Option<Bytes>,
+    pub new: Option<Bytes>,
+}
+
+const KEPT_HEADERS: [&str; 5] = ["content-type", "content-encoding", "cache-control", "x-amz-meta-", "x-amz-tagging"];
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Etags {
@@ -34,6 +48,8 @@ pub struct Quirks {
     pub empty_pages: bool,
     pub rejects_crc: bool,
     pub rejects_write_conditions: bool,
+    pub ignores_delete_conditions: bool,
+    pub denies_tagging: bool,
     pub denies_listing: bool,
     pub denied: Vec<&'static str>,
     pub archived: Vec<&'static str>,
@@ -46,22 +62,32 @@ pub struct Bucket {
     pub quirks: Quirks,
     pub objects: BTreeMap<String, Object>,
     old_versions: Vec<(String, Object)>,
-    pub uploads: HashMap<String, (String, BTreeMap<u32, Bytes>)>,
+    pub uploads: HashMap<String, (Properties, BTreeMap<u32, (String, Bytes)>)>,
+    /// Kept once it is set.
+    pub history: Option<Vec<Event>>,
     serial: u64,
 }
 
 impl Bucket {
-    pub fn put(&mut self, key: &str, bytes: Bytes, token: &str) -> Object {
-        self.delete(key);
+    pub fn put(&mut self, key: &str, bytes: Bytes, properties: Properties) -> Object {
         self.serial += 1;
-        let object = Object { bytes, serial: self.serial, token: token.to_owned() };
-        self.objects.insert(key.to_owned(), object.clone());
+        let object = Object { bytes, serial: self.serial, properties };
+        self.replace(key, Some(object.clone()));
         object
     }
 
     pub fn delete(&mut self, key: &str) {
-        let old = self.objects.remove(key).filter(|_| self.quirks.versioned);
-        self.old_versions.extend(old.map(|old| (key.to_owned(), old)));
+        self.replace(key, None);
+    }
+
+    fn replace(&mut self, key: &str, new: Option<Object>) {
+        let old = self.objects.remove(key);
+        if let Some(history) = &mut self.history {
+            let bytes = |object: &Option<Object>| object.as_ref().map(|object| object.bytes.clone());
+            history.push(Event { at: Instant::now(), key: key.to_owned(), old: bytes(&old), new: bytes(&new) });
+        }
+        self.old_versions.extend(old.filter(|_| self.quirks.versioned).map(|old| (key.to_owned(), old)));
+        self.objects.extend(new.map(|new| (key.to_owned(), new)));
     }
 
     pub fn answer(&mut self, request: &Request) -> Response {
@@ -79,8 +105,20 @@ impl Bucket {
             (_, key) if self.quirks.denied.contains(&key) => Response::error(403, "AccessDenied"),
             ("GET", "") if has("versions") => self.list_versions(request.parameter("prefix").unwrap()),
             ("GET", "") => self.list(request),
+            ("GET", key) if has("tagging") => self.tags(key),
             ("GET" | "HEAD", _) => self.get(request),
             ("DELETE", key) => {
+                let expected = request.header("if-match").filter(|_| !self.quirks.ignores_delete_conditions);
+                match (expected, self.objects.get(key)) {
+                    (Some(_), _) if self.quirks.rejects_write_conditions => {
+                        return Response::error(501, "NotImplemented");
+                    }
+                    (Some(_), None) => return Response::error(404, "NoSuchKey"),
+                    (Some(etag), Some(object)) if etag != self.etag(object) => {
+                        return Response::error(412, "PreconditionFailed");
+                    }
+                    _ => {}
+                }
                 match request.parameter("uploadId") {
                     Some(id) => drop(self.uploads.remove(id)),
                     None => self.delete(key),
@@ -159,6 +197,14 @@ impl Bucket {
         Response::new(200, format!("<ListVersionsResult>{}</ListVersionsResult>", versions.collect::<String>()))
     }
 
+    fn tags(&self, key: &str) -> Response {
+        let Some(object) = self.objects.get(key) else { return Response::error(404, "NoSuchKey") };
+        let pairs = object.properties.get("x-amz-tagging").into_iter().flat_map(|tags| tags.split('&'));
+        let tag = |(key, value)| format!("<Tag><Key>{}</Key><Value>{}</Value></Tag>", decode(key), decode(value));
+        let tags: String = pairs.filter_map(|pair| pair.split_once('=')).map(tag).collect();
+        Response::new(200, format!("<Tagging><TagSet>{tags}</TagSet></Tagging>"))
+    }
+
     fn get(&self, request: &Request) -> Response {
         let found = match request.parameter("versionId") {
             Some(id) => self.old_versions.iter().map(|old| &old.1).find(|old| old.serial.to_string() == id),
@@ -187,7 +233,8 @@ impl Bucket {
             };
         let time = aws_smithy_types::DateTime::from_secs(1_700_000_000 + object.serial as i64);
         let response = response.with("last-modified", time.fmt(aws_smithy_types::date_time::Format::HttpDate).unwrap());
-        let response = response.with("etag", self.etag(object)).with("x-amz-meta-weightfs-write", &object.token);
+        let mut response = response.with("etag", self.etag(object));
+        response.headers.extend(object.properties.clone().into_iter().filter(|(name, _)| name != "x-amz-tagging"));
         if self.quirks.versioned { response.with("x-amz-version-id", object.serial) } else { response }
     }
 
@@ -195,10 +242,15 @@ impl Bucket {
         if self.quirks.rejects_crc && request.headers.keys().any(|name| name.starts_with("x-amz-checksum")) {
             return Err(Response::error(400, "UnsupportedChecksumHeader"));
         }
-        let (token, id) = (request.header("x-amz-meta-weightfs-write").unwrap_or(""), request.parameter("uploadId"));
+        if self.quirks.denies_tagging && request.header("x-amz-tagging").is_some() {
+            return Err(Response::error(403, "AccessDenied"));
+        }
+        let is_kept = |(name, _): &(String, String)| KEPT_HEADERS.iter().any(|start| name.starts_with(start));
+        let mut properties: Properties = request.headers.clone().into_iter().filter(is_kept).collect();
+        let id = request.parameter("uploadId");
         if request.parameter("uploads").is_some() {
             self.serial += 1;
-            self.uploads.insert(self.serial.to_string(), (token.to_owned(), BTreeMap::new()));
+            self.uploads.insert(self.serial.to_string(), (properties, BTreeMap::new()));
             return Ok(Response::new(
                 200,
                 format!(
@@ -209,12 +261,15 @@ impl Bucket {
         }
         if let Some(number) = request.parameter("partNumber") {
             let bytes = self.content(request)?;
+            let etag = format!("p{:x}", crc_fast::crc32_iso_hdlc(&bytes));
             self.uploads
                 .get_mut(id.unwrap())
                 .ok_or(Response::error(404, "NoSuchUpload"))?
                 .1
-                .insert(number.parse().unwrap(), bytes);
-            return Ok(Response::new(200, "<CopyPartResult><ETag>p</ETag></CopyPartResult>").with("etag", "p"));
+                .insert(number.parse().unwrap(), (etag.clone(), bytes));
+            return Ok(
+                Response::new(200, format!("<CopyPartResult><ETag>{etag}</ETag></CopyPartResult>")).with("etag", etag)
+            );
         }
         let current = self.objects.get(&request.key).map(|object| self.etag(object));
         match (request.header("if-match"), request.header("if-none-match")) {
@@ -225,14 +280,23 @@ impl Bucket {
         }
         let (object, root) = match id {
             Some(id) => {
-                let (token, parts) = self.uploads.remove(id).ok_or(Response::error(404, "NoSuchUpload"))?;
-                let parts: Vec<Bytes> = parts.into_values().collect();
+                let (properties, sent) = self.uploads.remove(id).ok_or(Response::error(404, "NoSuchUpload"))?;
+                let receipts = String::from_utf8_lossy(&request.body);
+                let etags = receipts.split("<ETag>").skip(1).map(|rest| rest.split('<').next().unwrap());
+                let named = |(number, etag)| sent.get(&number).filter(|part| part.0 == etag).map(|part| part.1.clone());
+                let parts: Vec<Bytes> =
+                    (1..).zip(etags).map(named).collect::<Option<_>>().ok_or(Response::error(400, "InvalidPart"))?;
                 if parts[..parts.len() - 1].iter().any(|part| part.len() != parts[0].len() || part.len() < 5 << 20) {
                     return Err(Response::error(400, "EntityTooSmall"));
                 }
-                (self.put(&request.key, parts.concat().into(), &token), "CompleteMultipartUploadResult")
+                (self.put(&request.key, parts.concat().into(), properties), "CompleteMultipartUploadResult")
             }
-            None => (self.put(&request.key, self.content(request)?, token), "CopyObjectResult"),
+            None => {
+                let source = request.header("x-amz-copy-source").and_then(|source| self.objects.get(&key_of(source)));
+                let tags = source.and_then(|source| source.properties.get("x-amz-tagging"));
+                properties.extend(tags.map(|tags| ("x-amz-tagging".to_owned(), tags.clone())));
+                (self.put(&request.key, self.content(request)?, properties), "CopyObjectResult")
+            }
         };
         Ok(Response::new(200, format!("<{root}><ETag>{}</ETag></{root}>", self.etag(&object)))
             .with("etag", self.etag(&object)))
@@ -241,8 +305,7 @@ impl Bucket {
     /// Refuses an upload that carries no right checksum.
     fn content(&self, request: &Request) -> Result<Bytes, Response> {
         if let Some(source) = request.header("x-amz-copy-source") {
-            let source =
-                self.objects.get(&decode(source)["models/".len()..]).ok_or(Response::error(404, "NoSuchKey"))?;
+            let source = self.objects.get(&key_of(source)).ok_or(Response::error(404, "NoSuchKey"))?;
             if request.header("x-amz-copy-source-if-match").is_some_and(|etag| etag != self.etag(source)) {
                 return Err(Response::error(412, "PreconditionFailed"));
             }
@@ -257,6 +320,10 @@ impl Bucket {
         };
         is_right.then(|| request.body.clone()).ok_or(Response::error(400, "InvalidDigest"))
     }
+}
+
+fn key_of(copy_source: &str) -> String {
+    decode(copy_source)["models/".len()..].to_owned()
 }
 
 fn range(text: &str, size: usize) -> std::ops::Range<usize> {

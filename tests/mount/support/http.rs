@@ -64,11 +64,15 @@ pub enum Fault {
     Truncate,
     Stall,
     Crawl,
+    /// The request waits this many milliseconds before it is carried out.
+    Delay(u64),
+    /// The request is carried out, and its answer waits this many milliseconds.
+    LateAnswer(u64),
 }
 
 pub struct Response {
     pub status: u16,
-    pub headers: Vec<(&'static str, String)>,
+    pub headers: Vec<(String, String)>,
     pub body: Bytes,
 }
 
@@ -82,7 +86,7 @@ impl Response {
     }
 
     pub fn with(mut self, name: &'static str, value: impl ToString) -> Self {
-        self.headers.push((name, value.to_string()));
+        self.headers.push((name.to_owned(), value.to_string()));
         self
     }
 
@@ -94,6 +98,7 @@ impl Response {
         match fault {
             Some(Fault::NoAnswer | Fault::Outage) => return hang_up(0),
             Some(Fault::Silence) => return hang_up(60),
+            Some(Fault::LateAnswer(milliseconds)) => std::thread::sleep(Duration::from_millis(milliseconds)),
             _ => {}
         }
         let headers: String = self.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();

@@ -95,6 +95,31 @@ impl Site {
         Self { s3, home, root, program: PROGRAM.into(), environment }
     }
 
+    /// With default flags besides `--writable` and these.
+    pub fn writable(flags: &[&str]) -> Self {
+        let site = Self::new();
+        site.mount(&[&["--writable"], flags].concat());
+        site
+    }
+
+    /// Another machine that has the same bucket mounted for writing.
+    pub fn second_node(&self) -> Self {
+        let other = Self::with(self.s3.clone());
+        other.mount(&["--writable"]);
+        other
+    }
+
+    pub fn shell(&self, script: &str) -> Command {
+        let mut command = Command::new("sh");
+        command.args(["-c", &format!("cd \"$0\"; {script}")]).arg(&self.root);
+        command
+    }
+
+    /// Until every draft has ended, which happens some time after its close.
+    pub fn wait_until_saved(&self) {
+        eventually("all saves ended", || self.status().saves_in_progress == 0);
+    }
+
     pub fn path(&self, path: &str) -> PathBuf {
         self.root.join(path)
     }

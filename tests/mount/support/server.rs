@@ -2,7 +2,7 @@
 
 use std::io::{BufReader, Read, Write};
 use std::net::TcpListener;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -75,7 +75,7 @@ impl S3 {
     }
 
     pub fn put(&self, key: &str, bytes: impl Into<Bytes>) -> Bytes {
-        self.state().bucket.put(key, bytes.into(), "").bytes
+        self.state().bucket.put(key, bytes.into(), Default::default()).bytes
     }
 
     pub fn get(&self, key: &str) -> Option<Bytes> {
@@ -103,6 +103,26 @@ impl S3 {
         });
     }
 
+    /// Applies `fault` to the first request that `is_chosen`. The result says when that has come.
+    pub fn fail_once(&self, fault: Fault, is_chosen: impl Fn(&Request) -> bool + Send + 'static) -> mpsc::Receiver<()> {
+        let (sender, has_come) = mpsc::channel();
+        let mut sender = Some(sender);
+        self.fail(move |request| {
+            let _ = sender.take_if(|_| is_chosen(request))?.send(());
+            Some(fault)
+        });
+        has_come
+    }
+
+    pub fn count(&self, is_counted: impl Fn(&Request) -> bool) -> usize {
+        self.state().requests.iter().filter(|request| is_counted(request)).count()
+    }
+
+    /// The keys that are not folders' markers.
+    pub fn files(&self) -> Vec<String> {
+        self.keys().into_iter().filter(|key| !key.ends_with('/')).collect()
+    }
+
     pub fn heal(&self) {
         self.state().faults = None;
     }
@@ -113,15 +133,18 @@ fn serve(state: &Mutex<State>, stream: impl Read + Write) {
     while let Some(request) = Request::read(&mut stream) {
         let latency = state.lock().latency;
         std::thread::sleep(latency);
+        let fault = state.lock().faults.as_mut().and_then(|plan| plan(&request));
+        if let Some(Fault::Delay(milliseconds)) = fault {
+            std::thread::sleep(Duration::from_millis(milliseconds));
+        }
         let mut state = state.lock();
-        let fault = state.faults.as_mut().and_then(|plan| plan(&request));
         let response = match fault {
             Some(Fault::Status(status)) => Response::error(status, "Trouble"),
             Some(Fault::ProxyPage) => Response::new(404, "404 page not found"),
             Some(Fault::Outage | Fault::Silence) => Response::new(500, ""),
             _ => state.bucket.answer(&request),
         };
-        if request.method == "GET" && !request.key.is_empty() && response.status < 300 {
+        if request.method == "GET" && request.header("range").is_some() && response.status < 300 {
             state.sent += response.body.len();
         }
         let is_head = request.method == "HEAD";

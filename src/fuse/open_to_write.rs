@@ -1,0 +1,161 @@
+//! Opening files for writing. A node that someone reads keeps its version, so a writer may need a node of its own.
+
+use std::ffi::OsStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fuser::Errno;
+use nix::libc::{O_ACCMODE, O_APPEND, O_CREAT, O_EXCL, O_RDONLY, O_TRUNC};
+
+use super::caller::Caller;
+use super::names::Answer;
+use super::open::Opened;
+use super::table::{Access, Content, Handle, Node, Table};
+use super::{Fs, Result, descriptors};
+use crate::origin::Version;
+use crate::tree::{Draft, Found, Purpose, Stage};
+
+pub(super) fn writes(flags: i32) -> bool {
+    flags & O_ACCMODE != O_RDONLY || flags & O_TRUNC != 0
+}
+
+impl Fs {
+    pub(super) async fn create(
+        &self,
+        caller: &Caller,
+        parent: u64,
+        name: &OsStr,
+        flags: i32,
+    ) -> Result<(Answer, Opened)> {
+        self.require(true)?;
+        let earlier = self.table.lock().handle(caller.request).cloned();
+        if let Ok(handle) = earlier {
+            let node = self.table.lock().look_up_again(handle.node)?;
+            return Ok((self.answer(&node, Duration::ZERO)?, Opened::new(&handle, false)));
+        }
+        let (_lease, [path]) = self.lease_names([(parent, name)], Purpose::Content).await?;
+        self.threads.take_redirect(caller.thread, &name.to_string_lossy());
+        // Each file gets its own inode number from the id of the draft that it is about to be.
+        let node = self.table.lock().look_up(&path, Content::Draft(caller.request), true);
+        match self.open_leased(caller, &node, flags | O_CREAT).await {
+            Ok(opened) => {
+                let node = self.table.lock().node(node.id)?.clone();
+                Ok((self.answer(&node, Duration::ZERO)?, opened))
+            }
+            Err(errno) => {
+                self.table.lock().forget(node.id, 1);
+                Err(errno)
+            }
+        }
+    }
+
+    pub(super) async fn open_to_write(&self, caller: &Caller, id: u64, flags: i32, is_retry: bool) -> Result<Opened> {
+        self.require(true)?;
+        let (_lease, node) = caller.unless_killed(self.lease_node(id, Purpose::Content)).await?;
+        // A second try that came with no lookup is of a file with no name, by way of /proc.
+        if let (Content::Draft(draft), true) = (&node.content, is_retry && !node.is_private)
+            && let Some(draft) = self.tree.draft(*draft).filter(|draft| draft.stage() == Stage::Unlinked)
+        {
+            return self.join(caller, &node, &draft, flags).await;
+        }
+        self.open_leased(caller, &node, flags).await
+    }
+
+    /// Opens whatever is at the node's path now, which may not be what the kernel looked up.
+    async fn open_leased(&self, caller: &Caller, node: &Node, flags: i32) -> Result<Opened> {
+        if flags & O_TRUNC != 0 {
+            self.spare_readers_of_saved_draft(&node.path);
+        }
+        match caller.unless_killed(async { Ok(self.tree.resolve(&node.path).await?) }).await? {
+            Some(_) if flags & O_CREAT != 0 && flags & O_EXCL != 0 => Err(Errno::EEXIST),
+            Some(Found::Directory) => Err(Errno::EISDIR),
+            Some(Found::Draft(draft)) => self.join(caller, node, &draft, flags).await,
+            Some(Found::Object(version)) => {
+                self.require_right_to_change(flags)?;
+                self.start(caller, node, Some(&version), flags).await
+            }
+            None if !node.is_private => Err(self.redirect(caller, node)),
+            // OPEN does not say whether the caller would create the file, but those who truncate or append would.
+            None if flags & (O_CREAT | O_TRUNC | O_APPEND) != 0 => self.start(caller, node, None, flags).await,
+            None => Err(Errno::ENOENT),
+        }
+    }
+
+    async fn start(&self, caller: &Caller, node: &Node, base: Option<&Version>, flags: i32) -> Result<Opened> {
+        if !self.table.lock().may_rebind(node.id) {
+            return Err(self.redirect(caller, node));
+        }
+        let draft = self.tree.prepare_draft(caller.request, &node.path, base, flags & O_TRUNC != 0)?;
+        let is_placed = {
+            let mut table = self.table.lock();
+            let is_free = table.may_rebind(node.id);
+            if is_free {
+                table.rebind(node.id, Content::Draft(draft.id));
+                table.make_current(node.id);
+                self.tree.place_draft(&draft);
+            }
+            is_free
+        };
+        let filled = match is_placed {
+            true => caller.unless_interrupted(async { Ok(self.tree.fill_draft(&draft).await?) }).await,
+            false => Err(self.redirect(caller, node)),
+        };
+        if let Err(errno) = filled {
+            self.retire_draft(&draft, base.cloned());
+            return Err(errno);
+        }
+        self.loads.forget(&node.path);
+        let handle = write_handle(caller, node, &draft, flags);
+        self.table.lock().put_handle(handle.clone());
+        self.tree.open_draft(&draft);
+        Ok(Opened::new(&handle, false))
+    }
+
+    async fn join(&self, caller: &Caller, node: &Node, draft: &Arc<Draft>, flags: i32) -> Result<Opened> {
+        if draft.stage() == Stage::Saved {
+            self.require_right_to_change(flags)?;
+        }
+        if !bind_to_draft(&mut self.table.lock(), node.id, draft.id)? {
+            return Err(self.redirect(caller, node));
+        }
+        if flags & O_TRUNC != 0 {
+            self.tree.edit(draft, crate::tree::Edit::Resize(0)).await?;
+        }
+        let handle = write_handle(caller, node, draft, flags);
+        self.table.lock().put_handle(handle.clone());
+        Ok(Opened::new(&handle, false))
+    }
+
+    /// The release that ends a draft comes some time after its close. Until then it would be emptied under its readers.
+    fn spare_readers_of_saved_draft(&self, path: &str) {
+        let Some(draft) = self.tree.draft_at(path) else { return };
+        let table = self.table.lock();
+        if table.writers_of(draft.id).all(|writer| writer.is_closed) && table.has_reader_of(draft.id) {
+            self.tree.supersede(&draft);
+        }
+    }
+
+    fn require_right_to_change(&self, flags: i32) -> Result<()> {
+        self.require(if flags & O_TRUNC != 0 { self.config.rights.overwrite } else { self.config.rights.edit })
+    }
+}
+
+/// Returns whether the node is the draft's now.
+fn bind_to_draft(table: &mut Table, node: u64, draft: u64) -> Result<bool> {
+    if table.node(node)?.content.is_same(&Content::Draft(draft)) {
+        return Ok(true);
+    }
+    let is_free = table.may_rebind(node);
+    if is_free {
+        table.rebind(node, Content::Draft(draft));
+    }
+    Ok(is_free)
+}
+
+fn write_handle(caller: &Caller, node: &Node, draft: &Draft, flags: i32) -> Handle {
+    if flags & O_APPEND != 0 {
+        draft.note_opened_to_append();
+    }
+    let handle = Handle::new(caller.request, node.id, Access::Draft { id: draft.id, writes: true }, caller.process());
+    Handle { descriptors_before: descriptors::count(caller.thread), ..handle }
+}

@@ -1,0 +1,81 @@
+//! What ties one request of a thread to its next, when both come from one system call.
+
+use std::time::{Duration, Instant};
+
+use moka::policy::EvictionPolicy;
+use moka::sync::Cache;
+
+const CAPACITY: u64 = 4096;
+/// A system call's requests follow each other at once, but each may wait for a slow store.
+const MEMORY: Duration = Duration::from_secs(60);
+/// A listing made for a permission check serves the lookup that follows within this time.
+const SAME_WALK: Duration = Duration::from_millis(20);
+
+pub(super) struct Threads {
+    /// The name of the last file that each has looked up. By its open, the node may have another.
+    last_names: Cache<u32, String>,
+    /// Those that were told ESTALE, which makes the kernel look a name up and open it once more, and only once.
+    redirected: Cache<(u32, String), ()>,
+    surveys: Cache<u32, Survey>,
+}
+
+#[derive(Clone)]
+struct Survey {
+    folder: u64,
+    asked: Instant,
+    answered: Instant,
+}
+
+impl Default for Threads {
+    fn default() -> Self {
+        Self { last_names: cache(), redirected: cache(), surveys: cache() }
+    }
+}
+
+impl Threads {
+    pub fn note_file_lookup(&self, thread: u32, name: &str) {
+        // All threads outside our PID namespace are number 0.
+        if thread != 0 {
+            self.last_names.insert(thread, name.to_owned());
+        }
+    }
+
+    pub fn redirect(&self, thread: u32, node_name: &str) {
+        self.redirected.insert(self.key(thread, node_name), ());
+    }
+
+    pub fn is_redirected(&self, thread: u32, name: &str) -> bool {
+        self.redirected.contains_key(&(thread, name.to_owned()))
+    }
+
+    /// Returns whether this open is the kernel's second try.
+    pub fn take_redirect(&self, thread: u32, node_name: &str) -> bool {
+        self.redirected.remove(&self.key(thread, node_name)).is_some()
+    }
+
+    pub fn note_survey(&self, thread: u32, folder: u64, asked: Instant) {
+        if thread != 0 {
+            self.surveys.insert(thread, Survey { folder, asked, answered: Instant::now() });
+        }
+    }
+
+    /// The moment from which a listing is new enough for this lookup.
+    pub fn walk_began(&self, thread: u32, folder: u64) -> Instant {
+        match self.surveys.remove(&thread) {
+            Some(survey) if survey.folder == folder && survey.answered.elapsed() < SAME_WALK => survey.asked,
+            _ => Instant::now(),
+        }
+    }
+
+    fn key(&self, thread: u32, node_name: &str) -> (u32, String) {
+        (thread, self.last_names.get(&thread).unwrap_or_else(|| node_name.to_owned()))
+    }
+}
+
+fn cache<K, V>() -> Cache<K, V>
+where
+    K: std::hash::Hash + Eq + Send + Sync + 'static,
+    V: Clone + Send + Sync + 'static,
+{
+    Cache::builder().max_capacity(CAPACITY).eviction_policy(EvictionPolicy::lru()).time_to_live(MEMORY).build()
+}

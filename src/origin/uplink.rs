@@ -1,0 +1,140 @@
+//! Patience with writes: one that moves is never given up, however slowly it does.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use futures::stream::{FuturesUnordered, StreamExt};
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::retry::Backoff;
+use super::{ErrorKind, Result, Store, StoreError};
+use crate::sys;
+
+/// How long a request that fails is retried. A writer makes a few calls, and should learn of an outage within a minute.
+const LIMIT: Duration = Duration::from_secs(12);
+/// How long a request may show no sign of life.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// What buffers beyond this machine can hold of one request, where it cannot be seen to move.
+const UNSEEN_BYTES: u64 = 8 << 20;
+/// The least rate that those bytes are taken to move at.
+const UNSEEN_BYTES_A_SECOND: u64 = 256 << 10;
+/// A request that fails this often while others succeed will not pass either.
+const MOST_FAILURES: u32 = 10;
+/// The longest that a store is given to put an object together.
+const LONGEST_ASSEMBLY: Duration = Duration::from_secs(1800);
+
+/// Counts the pieces of a request's body that the connection has taken.
+#[derive(Clone, Default)]
+pub(super) struct Progress(Arc<AtomicU64>);
+
+impl Progress {
+    pub fn mark(&self) {
+        self.0.fetch_add(1, Ordering::Relaxed);
+    }
+
+    /// Completes once neither this body nor any socket of the process has moved for `patience`. A socket's buffer
+    /// can hold a whole part, which then leaves without the body being asked for more.
+    async fn stalled(&self, patience: Duration) {
+        let mut seen = None;
+        let mut quiet_since = Instant::now();
+        while quiet_since.elapsed() < patience {
+            sleep(PATIENCE / 4).await;
+            let now = (self.0.load(Ordering::Relaxed), sys::unsent_bytes());
+            if seen.replace(now).is_some_and(|before| before != now) {
+                quiet_since = Instant::now();
+            }
+        }
+    }
+}
+
+impl Store {
+    /// Retries a request that has no body, and that the store answers at once.
+    pub(super) async fn retry_change<T, F: Future<Output = Result<T>>>(&self, attempt: impl Fn() -> F) -> Result<T> {
+        self.retry(self.change_limit(), PATIENCE, attempt).await
+    }
+
+    /// Retries a request with a body of `length` bytes. Time counts only from its first failure.
+    pub(super) async fn retry_while_moving<T, F: Future<Output = Result<T>>>(
+        &self,
+        length: u64,
+        attempt: impl Fn(Progress) -> F,
+    ) -> Result<T> {
+        let patience = PATIENCE + Duration::from_secs(length.min(UNSEEN_BYTES) / UNSEEN_BYTES_A_SECOND);
+        let watched = || async {
+            let progress = Progress::default();
+            tokio::select! {
+                outcome = attempt(progress.clone()) => outcome,
+                () = progress.stalled(patience) => {
+                    Err(StoreError::new(ErrorKind::Transient, format!("nothing moved for {patience:.0?}")))
+                }
+            }
+        };
+        self.retry_failures(watched).await
+    }
+
+    /// Awaits a request on which the store works in silence, such as a copy. Now and then `landed` asks whether the
+    /// result is there, which also shows whether the store is. A long wait gets a second request beside the first.
+    pub(super) async fn await_assembly<T, F, L>(&self, attempt: impl Fn() -> F, landed: impl Fn() -> L) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+        L: Future<Output = Result<Option<T>>>,
+    {
+        let start = Instant::now();
+        let mut attempts = FuturesUnordered::new();
+        attempts.push(self.retry_failures(&attempt));
+        let mut wait = PATIENCE;
+        while wait < 2 * LONGEST_ASSEMBLY {
+            tokio::select! {
+                Some(outcome) = attempts.next() => {
+                    // A store may refuse the second request because it is at work on the first.
+                    if outcome.is_ok() || attempts.is_empty() {
+                        return outcome;
+                    }
+                }
+                () = sleep_until(start + wait.min(LONGEST_ASSEMBLY)) => {
+                    if let Some(result) = landed().await? {
+                        return Ok(result);
+                    }
+                    if wait >= 4 * PATIENCE {
+                        attempts.push(self.retry_failures(&attempt));
+                    }
+                    wait *= 2;
+                }
+            }
+        }
+        Err(StoreError::new(ErrorKind::Transient, "the store did not finish the object within 30 minutes"))
+    }
+
+    /// A writer that ignores failures goes on to its next file, so in a known outage each one is tried only briefly.
+    fn change_limit(&self) -> Duration {
+        LIMIT.saturating_sub(self.outage()).max(LIMIT / 4)
+    }
+
+    async fn retry_failures<T, F: Future<Output = Result<T>>>(&self, attempt: impl Fn() -> F) -> Result<T> {
+        let limit = self.change_limit();
+        let mut backoff = Backoff::default();
+        let mut first_failure = None;
+        let (mut failures, mut refusals) = (0, 0);
+        loop {
+            let error = match attempt().await {
+                Ok(value) => {
+                    self.note_success();
+                    return Ok(value);
+                }
+                Err(error) => error,
+            };
+            let is_redirected = self.note_failure(&error);
+            failures += 1;
+            refusals += u32::from(error.is_refusal());
+            let pause = backoff.next_pause();
+            let failing_for = first_failure.get_or_insert_with(Instant::now).elapsed();
+            let is_hopeless = failures >= MOST_FAILURES || self.outage() >= failing_for / 2;
+            let is_too_late = failing_for + pause > limit && is_hopeless;
+            if !(is_redirected || error.may_pass()) || refusals > Backoff::MOST_REFUSALS || is_too_late {
+                return Err(error);
+            }
+            sleep(pause).await;
+        }
+    }
+}

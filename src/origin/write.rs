@@ -1,0 +1,136 @@
+//! What an origin must do to be written to. Each call is one request, which the origin has retried as it should be.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+
+use super::{Result, Version};
+
+pub const MAX_PARTS: u64 = 10_000;
+/// Bodies are streamed from the disk in pieces of this size, so memory does not depend on the size of a part.
+const PIECE: u64 = 256 << 10;
+
+/// What must be at a path for a write to it to go ahead.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Expect {
+    Nothing,
+    Version(Version),
+}
+
+impl Expect {
+    pub fn version(&self) -> Option<&Version> {
+        match self {
+            Self::Nothing => None,
+            Self::Version(version) => Some(version),
+        }
+    }
+
+    pub fn is_met_by(&self, found: Option<&Version>) -> bool {
+        match (self.version(), found) {
+            (Some(expected), Some(found)) => expected.same_content(found),
+            (expected, found) => expected.is_none() && found.is_none(),
+        }
+    }
+}
+
+/// What an object has besides its bytes.
+#[derive(Clone, Debug, Default)]
+pub struct Properties {
+    pub content_type: Option<String>,
+    pub content_encoding: Option<String>,
+    pub content_language: Option<String>,
+    pub content_disposition: Option<String>,
+    pub cache_control: Option<String>,
+    pub metadata: BTreeMap<String, String>,
+    pub tags: Vec<(String, String)>,
+}
+
+/// An object to be made.
+#[derive(Clone, Copy)]
+pub struct Target<'a> {
+    pub path: &'a str,
+    /// With none, whatever is there is replaced.
+    pub expect: Option<&'a Expect>,
+    /// Stored with the object. It tells our own write from another's when an answer was lost.
+    pub token: &'a str,
+    pub properties: &'a Properties,
+}
+
+/// An object, and the token that it was made with.
+pub struct Written {
+    pub version: Version,
+    pub token: Option<String>,
+}
+
+/// Bytes of a local file.
+#[derive(Clone)]
+pub struct Span {
+    pub file: Arc<File>,
+    pub bytes: Range<u64>,
+}
+
+impl Span {
+    pub fn length(&self) -> u64 {
+        self.bytes.end - self.bytes.start
+    }
+
+    pub(super) fn pieces(&self) -> impl Iterator<Item = io::Result<Vec<u8>>> + use<> {
+        let Self { file, bytes } = self.clone();
+        bytes.clone().step_by(PIECE as usize).map(move |offset| {
+            let mut piece = vec![0; PIECE.min(bytes.end - offset) as usize];
+            file.read_exact_at(&mut piece, offset)?;
+            Ok(piece)
+        })
+    }
+}
+
+pub enum PartSource<'a> {
+    File(Span),
+    /// Copied within the store.
+    Object(&'a Version, Range<u64>),
+}
+
+/// The store's receipt for a part.
+#[derive(Clone)]
+pub struct Part {
+    pub index: u64,
+    pub etag: Option<String>,
+}
+
+/// A write whose [`Expect`] is not met, or whose source is another version by now, fails with `Changed` or `NotFound`.
+#[async_trait]
+pub trait Writer: Send + Sync {
+    /// The size of every part but the last, for an object of this size.
+    fn part_size(&self, size: u64) -> u64;
+
+    async fn written_at(&self, path: &str) -> Result<Option<Written>>;
+
+    /// Those of whatever is at `path`.
+    async fn properties(&self, path: &str) -> Result<Properties>;
+
+    /// With no `content`, the object is empty.
+    async fn put(&self, target: Target<'_>, content: Option<Span>) -> Result<Version>;
+
+    async fn copy(&self, from: &Version, target: Target<'_>) -> Result<Version>;
+
+    /// Starts an upload in parts, and returns its id. What is expected at the path is checked when it is completed.
+    async fn begin(&self, target: Target<'_>) -> Result<String>;
+
+    async fn send_part(&self, path: &str, upload: &str, index: u64, source: PartSource<'_>) -> Result<Part>;
+
+    async fn complete(&self, target: Target<'_>, upload: &str, parts: &[Part], size: u64) -> Result<Version>;
+
+    async fn abort(&self, path: &str, upload: &str);
+
+    /// Removes this version and no other. It succeeds if the path holds nothing.
+    async fn delete(&self, version: &Version) -> Result<()>;
+
+    /// Removes a folder's marker, which has no content to lose.
+    async fn delete_marker(&self, path: &str) -> Result<()>;
+}

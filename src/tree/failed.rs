@@ -1,0 +1,56 @@
+//! Failed saves, as they lie in a cache directory.
+//!
+//! `staging-v1/MOUNT/N` is a draft, and `N.json` beside it is its label. A draft whose file nobody has locked is a
+//! failed save.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use weightfs_cache::STAGING_DIRECTORY;
+
+use crate::status::FailedSave;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Label {
+    #[serde(flatten)]
+    pub save: FailedSave,
+    /// Whose retry may replace it. Nobody's may if it has none.
+    #[serde(default)]
+    pub owner: Option<String>,
+}
+
+impl Label {
+    pub fn write(&self) -> io::Result<()> {
+        let next = self.save.staged_file.with_extension("next");
+        let outcome = fs::write(&next, serde_json::json!(self).to_string())
+            .and_then(|()| fs::rename(&next, next.with_extension("json")));
+        if outcome.is_err() {
+            let _ = fs::remove_file(&next);
+        }
+        outcome
+    }
+}
+
+/// Those of every mount that has used the cache directory.
+pub fn list(cache_directory: &Path) -> impl Iterator<Item = Label> + use<> {
+    let children = |path: &Path| fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path());
+    let files = children(&cache_directory.join(STAGING_DIRECTORY)).flat_map(move |mount| children(&mount));
+    files.filter(|path| path.extension().is_some_and(|extension| extension == "json")).filter_map(read)
+}
+
+pub fn remove(staged_file: &Path) {
+    let _ = fs::remove_file(staged_file);
+    let _ = fs::remove_file(staged_file.with_extension("json"));
+}
+
+/// Gives `None` for a draft that is still being written.
+pub fn read(label_file: PathBuf) -> Option<Label> {
+    let staged_file = label_file.with_extension("");
+    let file = File::open(&staged_file).ok()?;
+    file.try_lock_shared().ok()?;
+    let label: Label = serde_json::from_slice(&fs::read(label_file).ok()?).ok()?;
+    let save = FailedSave { bytes: file.metadata().ok()?.len(), staged_file, ..label.save };
+    Some(Label { save, ..label })
+}

@@ -1,0 +1,142 @@
+//! Making and removing folders. In the bucket, an empty folder is a marker: an empty object whose key ends in a slash.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use sha2::{Digest, Sha256};
+
+use super::{Entry, Error, Lease, Result, Tree};
+use crate::journal::{Inheritance, Journal};
+use crate::origin::{self, ErrorKind, Expect, Properties, Target};
+use crate::text::{is_within, join_path, split_path};
+
+/// Folders that only this mount has, because it may not write markers. They last as long as the mount.
+pub(super) struct LocalFolders {
+    paths: Mutex<BTreeSet<String>>,
+    journal: Arc<Journal>,
+}
+
+impl LocalFolders {
+    pub fn new(journal: Arc<Journal>, inherited: &Inheritance) -> Self {
+        Self { paths: Mutex::new(inherited.all("directory").collect()), journal }
+    }
+
+    pub fn has(&self, path: &str) -> bool {
+        self.paths.lock().contains(path)
+    }
+
+    /// `folder` itself, and those below it.
+    pub fn within(&self, folder: &str) -> Vec<String> {
+        let paths = self.paths.lock();
+        let near = paths.range(folder.to_owned()..).take_while(|path| path.starts_with(folder));
+        near.filter(|path| is_within(folder, path)).cloned().collect()
+    }
+
+    /// Its ancestors come with it.
+    pub fn add(&self, mut path: &str) {
+        while !path.is_empty() && self.paths.lock().insert(path.to_owned()) {
+            self.journal.put(&journal_key(path), &path);
+            path = split_path(path).0;
+        }
+    }
+
+    pub fn remove(&self, path: &str) {
+        if self.paths.lock().remove(path) {
+            self.journal.remove(&journal_key(path));
+        }
+    }
+}
+
+fn journal_key(path: &str) -> String {
+    format!("directory/{}", hex::encode(&Sha256::digest(path)[..16]))
+}
+
+impl Tree {
+    /// `request` is the same when the call is repeated after a restart.
+    pub async fn make_folder(&self, request: u64, path: &str, _: &Lease) -> Result<()> {
+        let token = self.lineage(request);
+        match self.mark(path, Some(&Expect::Nothing), &token).await {
+            Err(error) if error.is_mismatch() => {
+                self.listings.doubt(path);
+                let found = self.blocks.store.writer()?.written_at(&join_path(path, "")).await?;
+                if found.is_none_or(|found| found.token.as_ref() != Some(&token)) {
+                    return Err(Error::Exists);
+                }
+            }
+            outcome => outcome?,
+        }
+        self.listings.record_new_directory(path);
+        self.times.touch(path);
+        self.times.touch(split_path(path).0);
+        Ok(())
+    }
+
+    pub async fn remove_folder(&self, path: &str, _: &Lease) -> Result<()> {
+        if !self.rights.delete && !self.local_folders.has(path) {
+            return Err(Error::Forbidden);
+        }
+        let marker = join_path(path, "");
+        let (has_marker, ()) = tokio::try_join!(self.require_empty(path), self.keep_parent(&marker))?;
+        if has_marker && !self.rights.delete {
+            return Err(Error::Forbidden);
+        }
+        if has_marker {
+            self.blocks.store.writer()?.delete_marker(&marker).await?;
+        }
+        self.local_folders.remove(path);
+        self.listings.doubt(&marker);
+        self.note_removed(path);
+        Ok(())
+    }
+
+    /// Asks the store, whose keys include those that no listing shows. Returns whether the folder has a marker.
+    pub(super) async fn require_empty(&self, path: &str) -> Result<bool> {
+        let marker = join_path(path, "");
+        let keys = self.blocks.store.first_paths(&marker, 2, self.patience).await?;
+        let has_local_entries =
+            !self.drafts.below(path, 1).is_empty() || self.local_folders.within(path).iter().any(|other| other != path);
+        if has_local_entries || keys.iter().any(|key| *key != marker) {
+            self.listings.doubt(&marker);
+            return Err(Error::NotEmpty);
+        }
+        Ok(!keys.is_empty())
+    }
+
+    /// Gives a folder a marker if it would vanish with `leaving`, which ends in a slash if it is a folder itself.
+    pub(super) async fn keep_parent(&self, leaving: &str) -> Result<()> {
+        let parent = split_path(leaving.trim_end_matches('/')).0;
+        if parent.is_empty() || self.local_folders.has(parent) || self.listings.is_known_to_have_marker(parent) {
+            return Ok(());
+        }
+        match self.blocks.store.first_paths(&join_path(parent, ""), 2, self.patience).await {
+            Ok(keys) if keys.iter().all(|key| key == leaving) => Ok(self.mark(parent, None, "").await?),
+            Err(error) if error.kind != ErrorKind::Denied => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Makes a folder exist with nothing in it: for everyone if that is allowed, and else for this mount.
+    pub(super) async fn mark(&self, path: &str, expect: Option<&Expect>, token: &str) -> origin::Result<()> {
+        let marker = join_path(path, "");
+        let target = Target { path: &marker, expect, token, properties: &Properties::default() };
+        // A mount that may not delete could never take a marker back.
+        if self.rights.delete {
+            match self.blocks.store.writer()?.put(target, None).await {
+                Ok(_) => {
+                    self.listings.record(path, Some(Entry::Directory));
+                    return Ok(());
+                }
+                Err(error) if !matches!(error.kind, ErrorKind::Denied | ErrorKind::Rejected) => return Err(error),
+                Err(error) => tracing::warn!(path, "other nodes will not see this folder while it is empty: {error}"),
+            }
+        }
+        self.local_folders.add(path);
+        Ok(())
+    }
+
+    pub(super) fn note_removed(&self, path: &str) {
+        self.listings.record(path, None);
+        self.times.touch(split_path(path).0);
+    }
+}

@@ -1,0 +1,140 @@
+//! Telling a log, of which any beginning is worth having, from a file that is of use only whole. No I/O.
+
+use serde::{Deserialize, Serialize};
+
+use crate::format;
+use crate::text::split_path;
+
+/// How much of a file's start [`Growth::is_log`] looks at.
+pub const HEAD_LENGTH: usize = 10;
+const LOG_EXTENSIONS: [&str; 4] = ["log", "out", "err", "wandb"];
+const LOG_STEMS: [&str; 3] = ["log", "stdout", "stderr"];
+/// Besides those of weights.
+const CHECKPOINT_EXTENSIONS: [&str; 10] =
+    ["distcp", "npy", "npz", "pkl", "pickle", "nemo", "sft", "tar", "zip", "keras"];
+const CHECKPOINT_STARTS: [&[u8]; 8] =
+    [b"PK\x03\x04", b"GGUF", b"\x93NUMPY", b"\x89HDF", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"];
+/// The control characters that programs print.
+const PRINTED_CONTROLS: &[u8] = b"\x07\x08\t\n\x0b\x0c\r\x1b";
+
+/// How a file has been written. The default is a file of which nothing is known.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Growth {
+    only_grows: bool,
+    was_opened_to_append: bool,
+    /// It began as nothing, with no earlier content to lose, and all that was written to it is text.
+    is_new_text: bool,
+    /// Its base has content that the file no longer has.
+    has_cut_base: bool,
+}
+
+impl Growth {
+    /// `base_size` is that of the object that it replaces, and it `copies` that object's bytes or starts empty.
+    pub fn new(base_size: u64, copies: bool) -> Self {
+        let has_cut_base = base_size > 0 && !copies;
+        Self { only_grows: true, was_opened_to_append: false, is_new_text: base_size == 0, has_cut_base }
+    }
+
+    pub fn note_opened_to_append(&mut self) {
+        self.was_opened_to_append = true;
+    }
+
+    pub fn note_write(&mut self, is_at_end: bool, data: &[u8]) {
+        self.only_grows &= is_at_end;
+        let is_printed = |byte: &u8| *byte >= b' ' || PRINTED_CONTROLS.contains(byte);
+        self.is_new_text = self.is_new_text && self.only_grows && data.iter().all(is_printed);
+    }
+
+    /// An emptied file starts again, as a rotated log does.
+    pub fn note_resize(&mut self, size: u64, base_size: u64) {
+        match size {
+            0 => *self = Self { was_opened_to_append: self.was_opened_to_append, ..Self::new(base_size, false) },
+            _ => self.only_grows = false,
+        }
+    }
+
+    pub fn note_published(&mut self) {
+        self.has_cut_base = false;
+    }
+
+    /// `head` is the file's first bytes.
+    pub fn is_log(&self, path: &str, head: &[u8]) -> bool {
+        let name = split_path(path).1.to_lowercase();
+        let appends = self.was_opened_to_append && !self.has_cut_base;
+        let is_text = self.is_new_text && !head.is_empty();
+        self.only_grows && !is_checkpoint(&name, head) && (appends || is_text || has_log_name(&name))
+    }
+}
+
+fn has_log_name(name: &str) -> bool {
+    // A rank or a rotation is often written after the extension.
+    let unnumbered = name.trim_end_matches(|c: char| c.is_ascii_digit() || ".-_".contains(c));
+    let (stem, extension) = unnumbered.rsplit_once('.').unwrap_or((unnumbered, ""));
+    LOG_EXTENSIONS.contains(&extension)
+        || LOG_STEMS.contains(&stem)
+        || stem.ends_with("_log")
+        || name.contains(".tfevents.")
+}
+
+fn is_checkpoint(name: &str, head: &[u8]) -> bool {
+    let extension = name.rsplit_once('.').map_or("", |(_, extension)| extension);
+    // The length of a safetensors header comes first, and is far below 4 GiB.
+    let is_safetensors = head.get(4..10) == Some(b"\0\0\0\0{\"");
+    format::is_weights(name)
+        || CHECKPOINT_EXTENSIONS.contains(&extension)
+        || is_safetensors
+        || CHECKPOINT_STARTS.iter().any(|start| head.starts_with(start))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn written(mut growth: Growth, data: &[u8]) -> Growth {
+        growth.note_write(true, data);
+        growth
+    }
+
+    #[test]
+    fn a_log_is_known_by_its_name_even_over_an_old_one() {
+        let replacing = written(Growth::new(9, false), b"\0\x01");
+        for name in [
+            "a/train.log",
+            "slurm-7.out",
+            "X.ERR",
+            "train.log.3",
+            "log",
+            "stdout",
+            "log.txt",
+            "events.out.tfevents.1.h",
+        ] {
+            assert!(replacing.is_log(name, b"\0\x01"), "{name}");
+        }
+        for name in ["config.json", "catalog", "blog.txt", "log.pt", "latest"] {
+            assert!(!replacing.is_log(name, b"\0\x01"), "{name}");
+        }
+    }
+
+    #[test]
+    fn text_is_a_log_only_where_it_replaces_nothing() {
+        assert!(written(Growth::new(0, false), "é 10%\r\x1b[A\n".as_bytes()).is_log("metrics.csv", b"x"));
+        assert!(!written(Growth::new(9, false), b"{").is_log("config.json", b"{"));
+        assert!(!written(Growth::new(0, false), b"a\0").is_log("state", b"a\0"));
+        assert!(!Growth::new(0, false).is_log("state", b""));
+    }
+
+    #[test]
+    fn an_append_is_a_log_unless_it_is_to_a_checkpoint_or_goes_back() {
+        let mut growth = Growth::new(9, true);
+        growth.note_opened_to_append();
+        assert!(growth.is_log("records", b"\0\x01"));
+        for (name, head) in [("last.CKPT", &b"text"[..]), ("state", b"PK\x03\x04"), ("a.log", b"\x08\0\0\0\0\0\0\0{\"")]
+        {
+            assert!(!growth.is_log(name, head), "{name}");
+        }
+        growth.note_write(false, b"x");
+        assert!(!growth.is_log("a.log", b"x"));
+        growth.note_resize(0, 9);
+        assert!(growth.is_log("a.log", b"") && !growth.is_log("records", b""));
+    }
+}

@@ -1,0 +1,188 @@
+//! Names: listings, versions, drafts and renames. Every change takes a [`Lease`] on the paths that it touches.
+
+mod changes;
+mod draft;
+mod drafts;
+mod early;
+pub mod failed;
+mod folders;
+mod growth;
+mod lease;
+mod listing;
+mod listings;
+mod multipart;
+mod names;
+mod readers;
+mod saves;
+mod staging;
+mod state;
+mod times;
+mod upload;
+mod writes;
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, SystemTime};
+
+use crate::blocks::Blocks;
+use crate::config::{MountConfig, Rights};
+use crate::journal::{Inheritance, Journal};
+use crate::origin::StoreError;
+use crate::status::FailedSave;
+pub use changes::Request as RenameRequest;
+pub use draft::Draft;
+pub use lease::{Lease, Leases, Purpose};
+pub use listing::{Entry, MAX_NAME_LENGTH};
+pub use listings::Listings;
+pub use names::{Found, Timed};
+pub use readers::{Readers, Reading};
+pub use state::Stage;
+use state::{ReleasedRecord, State};
+pub use writes::Edit;
+
+#[derive(Debug)]
+pub enum Error {
+    Missing,
+    Exists,
+    NotEmpty,
+    IsDirectory,
+    NotDirectory,
+    TooLarge,
+    /// The mount's flags do not allow it.
+    Forbidden,
+    Store(StoreError),
+    Staging(io::Error),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl From<StoreError> for Error {
+    fn from(error: StoreError) -> Self {
+        Self::Store(error)
+    }
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        Self::Staging(error)
+    }
+}
+
+pub struct Tree {
+    pub leases: Leases,
+    pub listings: Arc<Listings>,
+    pub readers: Readers,
+    blocks: Arc<Blocks>,
+    journal: Arc<Journal>,
+    drafts: drafts::Drafts,
+    local_folders: folders::LocalFolders,
+    times: times::Times,
+    steps: changes::Steps,
+    staging: staging::Staging,
+    uplink: Arc<multipart::Uplink>,
+    rights: Rights,
+    /// For the listings that a change needs.
+    patience: Duration,
+    mount_id: String,
+    mounted_at: SystemTime,
+    uploaded_bytes: AtomicU64,
+    runtime: tokio::runtime::Handle,
+}
+
+impl Tree {
+    /// Must be called inside the runtime's context.
+    pub fn start(
+        config: &MountConfig,
+        blocks: Arc<Blocks>,
+        journal: Arc<Journal>,
+        inherited: &Inheritance,
+    ) -> Arc<Self> {
+        let mount_id = inherited.get("mount-id").unwrap_or_else(|| format!("{:032x}", fastrand::u128(..)));
+        journal.put("mount-id", &mount_id);
+        let mounted_at = inherited.get("mounted-at").unwrap_or_else(SystemTime::now);
+        journal.put("mounted-at", &mounted_at);
+        let tree = Arc::new(Self {
+            leases: Leases::default(),
+            listings: Listings::new(config, &blocks),
+            readers: Readers::default(),
+            drafts: drafts::Drafts::default(),
+            local_folders: folders::LocalFolders::new(journal.clone(), inherited),
+            times: times::Times::default(),
+            steps: changes::Steps::new(journal.clone(), inherited),
+            staging: staging::Staging::new(config, blocks.cache.clone(), &mount_id),
+            uplink: multipart::Uplink::new(blocks.store.clone(), blocks.settings.cores, journal.clone(), inherited),
+            rights: config.rights,
+            patience: config.read_timeout / 10,
+            uploaded_bytes: AtomicU64::new(0),
+            runtime: tokio::runtime::Handle::current(),
+            mount_id,
+            mounted_at,
+            blocks,
+            journal,
+        });
+        if config.rights.create {
+            tree.take_over_drafts(inherited);
+            tree.staging.find_failed_saves();
+            tokio::spawn(tree.clone().publish_logs());
+        }
+        tree
+    }
+
+    pub fn draft(&self, id: u64) -> Option<Arc<Draft>> {
+        self.drafts.get(id)
+    }
+
+    pub fn draft_at(&self, path: &str) -> Option<Arc<Draft>> {
+        self.drafts.at(path)
+    }
+
+    pub fn drafts(&self) -> Vec<Arc<Draft>> {
+        self.drafts.all()
+    }
+
+    pub fn failed_saves(&self) -> Vec<FailedSave> {
+        self.staging.failed_saves()
+    }
+
+    pub fn staging_room(&self) -> u64 {
+        self.staging.room()
+    }
+
+    pub fn uploaded_bytes(&self) -> u64 {
+        self.uploaded_bytes.load(Ordering::Relaxed)
+    }
+
+    /// Call it once every draft has been discarded.
+    pub async fn close(&self) {
+        self.staging.remove_directory_if_empty();
+        self.uplink.await_aborts().await;
+    }
+
+    fn take_over_drafts(&self, inherited: &Inheritance) {
+        for mut record in inherited.all::<ReleasedRecord>("draft") {
+            if let Some((path, id)) = record.upload.take() {
+                self.uplink.abort(path, id, None);
+            }
+            let state = State::from(record);
+            let released_key = format!("draft/{}", state.id);
+            self.reopen(state);
+            self.journal.remove(&released_key);
+        }
+        for state in inherited.all::<State>(draft::JOURNAL_KIND) {
+            self.reopen(state);
+        }
+    }
+
+    fn reopen(&self, state: State) {
+        if self.drafts.get(state.id).is_some() {
+            return;
+        }
+        let Ok(file) = self.staging.reopen(state.id) else {
+            return self.journal.remove(&format!("{}/{}", draft::JOURNAL_KIND, state.id));
+        };
+        let draft = Draft::new(file, state, self.journal.clone());
+        self.drafts.insert(&draft);
+        self.note_left_path(&draft);
+    }
+}

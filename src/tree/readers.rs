@@ -1,0 +1,81 @@
+//! The objects that are open for reading. The bucket may keep no old versions, so they are cached before we change them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use crate::blocks::{Blob, Keeping, Priority};
+use crate::text::is_within;
+
+/// The longest that a change is held up for its readers.
+const LONGEST_WAIT: Duration = Duration::from_secs(600);
+/// Once all bytes are on this machine, a disk that takes none for this long is not waited for. The drain may need the
+/// very directory that the kernel has locked for the change.
+const IDLE_DISK: Duration = Duration::from_secs(2);
+
+type Open = Arc<Mutex<BTreeMap<(String, u64), Arc<Blob>>>>;
+
+#[derive(Default)]
+pub struct Readers {
+    open: Open,
+    next_id: AtomicU64,
+}
+
+/// Counts as a reader until it is dropped.
+pub struct Reading {
+    open: Open,
+    key: (String, u64),
+}
+
+impl Readers {
+    pub fn join(&self, blob: &Arc<Blob>) -> Reading {
+        let key = (blob.version.path.clone(), self.next_id.fetch_add(1, Ordering::Relaxed));
+        self.open.lock().insert(key.clone(), blob.clone());
+        Reading { open: self.open.clone(), key }
+    }
+
+    /// Caches what is open at or below `path`.
+    pub(super) async fn keep(&self, path: &str) {
+        for blob in self.within(path) {
+            if blob.stored_bytes() < blob.size() && tokio::time::timeout(LONGEST_WAIT, fill(&blob)).await != Ok(true) {
+                tracing::warn!(path, "the version being replaced could not be cached for those who have it open");
+            }
+        }
+    }
+
+    fn within(&self, path: &str) -> Vec<Arc<Blob>> {
+        let open = self.open.lock();
+        let near = open.range((path.to_owned(), 0)..).take_while(|((other, _), _)| other.starts_with(path));
+        near.filter(|((other, _), _)| is_within(path, other)).map(|(_, blob)| blob.clone()).collect()
+    }
+}
+
+impl Drop for Reading {
+    fn drop(&mut self) {
+        let closed = self.open.lock().remove(&self.key);
+        drop(closed);
+    }
+}
+
+/// Returns whether every byte is on this machine.
+async fn fill(blob: &Arc<Blob>) -> bool {
+    let start = Instant::now();
+    let (_keeper, demand) = (tokio::task::block_in_place(|| blob.keep()), blob.demand());
+    loop {
+        let changed = blob.changed();
+        if blob.stored_bytes() == blob.size() || blob.failure_since(start).is_some() {
+            return blob.is_complete();
+        }
+        match blob.keeping() {
+            Keeping::Unwanted => demand.want(0..blob.size(), Priority::Soon),
+            Keeping::DiskRefuses => return blob.is_complete(),
+            Keeping::Done | Keeping::UnderWay => {}
+        }
+        if tokio::time::timeout(IDLE_DISK, changed).await.is_err() && blob.is_complete() {
+            return true;
+        }
+    }
+}

@@ -1,0 +1,276 @@
+//! What a draft is, and what each event makes of it. Nothing here does I/O.
+
+use serde::{Deserialize, Serialize};
+
+use super::growth::Growth;
+use crate::origin::{Expect, Version};
+
+/// It is journaled, for a successor process.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct State {
+    pub id: u64,
+    pub path: String,
+    /// What the bucket holds at the path, as far as this draft knows.
+    pub base: Expect,
+    pub stage: Stage,
+    /// Goes up when bytes that the store may have seen change, so that each edition has a token of its own.
+    pub edition: u64,
+    /// Whether an upload of this edition has been tried, and so may have landed.
+    was_attempted: bool,
+    pub growth: Growth,
+}
+
+/// In the first four, lookups of its path lead to the draft. It never returns to those from the others.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Stage {
+    /// Nobody has it open yet. If it `copies`, it is being filled with its base's bytes.
+    Opening {
+        copies: bool,
+    },
+    Unsaved,
+    /// Its bytes are exactly its base's.
+    Saved,
+    /// An upload failed. Only fsync and rename try again, unless it is a log.
+    Failed(String),
+    /// It was saved, and the path has gone on to other bytes.
+    Superseded,
+    /// Its name was removed or taken, so it is never uploaded.
+    Unlinked,
+    /// It is never uploaded, and its bytes stay on the disk as a failed save.
+    Kept(Failure),
+    /// Its last writer has gone, and its bytes will not change again.
+    Ended {
+        is_kept: bool,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Failure {
+    /// The upload of a file that may well be whole.
+    Upload(String),
+    /// A writer was killed, or a write failed, so the bytes may be half of something.
+    Partial(String),
+    /// It was written to after someone else had replaced the object.
+    Conflict,
+}
+
+impl Failure {
+    pub fn reason(&self) -> &str {
+        match self {
+            Self::Upload(reason) | Self::Partial(reason) => reason,
+            Self::Conflict => "someone else replaced or removed the object while the file was open",
+        }
+    }
+}
+
+impl State {
+    pub fn new(id: u64, path: &str, base: Expect, copies: bool, growth: Growth) -> Self {
+        Self {
+            id,
+            path: path.to_owned(),
+            base,
+            stage: Stage::Opening { copies },
+            edition: 0,
+            was_attempted: false,
+            growth,
+        }
+    }
+
+    pub fn is_on_path(&self) -> bool {
+        matches!(self.stage, Stage::Opening { .. } | Stage::Unsaved | Stage::Saved | Stage::Failed(_))
+    }
+
+    /// Whether it has bytes that belong in the bucket and are not there.
+    pub fn awaits_upload(&self) -> bool {
+        matches!(self.stage, Stage::Unsaved | Stage::Failed(_))
+    }
+
+    /// The object at its path, if that holds exactly its bytes.
+    pub fn saved_version(&self) -> Option<&Version> {
+        self.base.version().filter(|_| self.stage == Stage::Saved)
+    }
+
+    pub fn open(&mut self) {
+        if let Stage::Opening { copies } = self.stage {
+            self.stage = if copies { Stage::Saved } else { Stage::Unsaved };
+        }
+    }
+
+    /// It comes before the bytes change.
+    pub fn change(&mut self) {
+        if self.was_attempted || self.stage == Stage::Saved {
+            self.edition += 1;
+            self.was_attempted = false;
+        }
+        match self.stage {
+            Stage::Saved => self.stage = Stage::Unsaved,
+            Stage::Superseded => self.stage = Stage::Kept(Failure::Conflict),
+            _ => {}
+        }
+    }
+
+    pub fn attempt(&mut self) {
+        self.was_attempted = true;
+    }
+
+    /// The bytes of `edition` have become `version`, whose path is the draft's from now on.
+    pub fn publish(&mut self, version: Version, edition: u64) {
+        self.path = version.path.clone();
+        self.base = Expect::Version(version);
+        self.growth.note_published();
+        if self.is_on_path() {
+            self.stage = if self.edition == edition { Stage::Saved } else { Stage::Unsaved };
+        }
+    }
+
+    /// Its folder was renamed. `copy` is the copy of its base, if that was among the objects copied.
+    pub fn move_along(&mut self, path: String, copy: Option<&Version>) {
+        self.path = path;
+        match (copy, &self.stage) {
+            (Some(copy), _) => self.base = Expect::Version(copy.clone()),
+            (None, Stage::Saved) => self.stage = Stage::Superseded,
+            // A base that someone else has replaced stays, so that the upload meets the conflict.
+            (None, _) => {}
+        }
+    }
+
+    pub fn fail(&mut self, reason: &str) {
+        if self.awaits_upload() {
+            self.stage = Stage::Failed(reason.to_owned());
+        }
+    }
+
+    pub fn spoil(&mut self, reason: &str) {
+        match self.stage {
+            Stage::Unsaved => self.stage = Stage::Kept(Failure::Partial(reason.to_owned())),
+            _ => self.give_up(),
+        }
+    }
+
+    /// Nobody will try a failed upload again.
+    pub fn give_up(&mut self) {
+        if let Stage::Failed(reason) = &self.stage {
+            self.stage = Stage::Kept(Failure::Upload(reason.clone()));
+        }
+    }
+
+    pub fn supersede(&mut self) {
+        if self.stage == Stage::Saved {
+            self.stage = Stage::Superseded;
+        }
+    }
+
+    /// A failed save outlasts its name, because programs remove their temporary file when its rename fails.
+    pub fn unlink(&mut self) {
+        self.give_up();
+        if self.is_on_path() {
+            self.stage = Stage::Unlinked;
+        }
+    }
+
+    pub fn end(&mut self) {
+        let is_kept = self.awaits_upload() || matches!(self.stage, Stage::Kept(_) | Stage::Ended { is_kept: true });
+        self.stage = Stage::Ended { is_kept };
+    }
+}
+
+/// A draft as b2c8e30 journals it.
+#[derive(Deserialize)]
+pub struct ReleasedRecord {
+    id: u64,
+    path: String,
+    base: Expect,
+    dirty: bool,
+    filling: bool,
+    attempted: bool,
+    edition: u64,
+    fate: ReleasedFate,
+    keep: bool,
+    /// An unfinished upload in parts: its path and id.
+    pub upload: Option<(String, String)>,
+}
+
+#[derive(Deserialize)]
+enum ReleasedFate {
+    Live,
+    Unlinked,
+    Spoiled,
+    Failed(String),
+    Finished,
+}
+
+impl From<ReleasedRecord> for State {
+    fn from(record: ReleasedRecord) -> Self {
+        let stage = match record.fate {
+            ReleasedFate::Live if record.filling => Stage::Opening { copies: true },
+            ReleasedFate::Live if record.dirty => Stage::Unsaved,
+            ReleasedFate::Live => Stage::Saved,
+            ReleasedFate::Failed(reason) => Stage::Failed(reason),
+            ReleasedFate::Unlinked | ReleasedFate::Spoiled if record.keep => {
+                Stage::Kept(Failure::Upload("its upload failed".to_owned()))
+            }
+            ReleasedFate::Unlinked => Stage::Unlinked,
+            ReleasedFate::Spoiled => {
+                Stage::Kept(Failure::Partial("its writer was killed, or a write failed".to_owned()))
+            }
+            ReleasedFate::Finished => Stage::Ended { is_kept: record.keep },
+        };
+        let ReleasedRecord { id, path, base, edition, attempted, .. } = record;
+        Self { id, path, base, stage, edition, was_attempted: attempted, growth: Growth::default() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_released_journal_gives_its_draft() {
+        let states: Vec<State> = crate::journal::released().1.all::<ReleasedRecord>("draft").map(State::from).collect();
+        let [state] = &states[..] else { panic!("{} drafts", states.len()) };
+        assert!(state.path == "folder/draft" && state.stage == Stage::Unsaved);
+    }
+
+    /// The bytes are a count of changes, and a version's size is the count that it was made from.
+    #[test]
+    fn saved_means_the_bases_bytes_and_unsaved_bytes_are_kept_unless_unlinked() {
+        for seed in 0..2000 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let mut state = State::new(1, "a", Expect::Nothing, false, Growth::default());
+            state.open();
+            let (mut bytes, mut in_flight, mut has_left_path) = (1, None, false);
+            let mut bytes_of_edition = std::collections::HashMap::new();
+            for _ in 0..rng.usize(..30) {
+                match (rng.u8(..20), in_flight) {
+                    (0..6, _) => {
+                        state.change();
+                        bytes += 1;
+                    }
+                    (6..11, None) if state.awaits_upload() => {
+                        state.attempt();
+                        assert_eq!(*bytes_of_edition.entry(state.edition).or_insert(bytes), bytes, "seed {seed}");
+                        in_flight = Some((state.edition, bytes));
+                    }
+                    (6..15, Some((edition, size))) => {
+                        state.publish(Version { path: "a".into(), size, etag: "e".into(), modified: 0 }, edition);
+                        in_flight = None;
+                    }
+                    (15, Some(_)) => {
+                        state.fail("down");
+                        in_flight = None;
+                    }
+                    (16, _) => state.spoil("killed"),
+                    (17, None) => state.supersede(),
+                    (18, None) => state.unlink(),
+                    _ => state.give_up(),
+                }
+                assert!(state.saved_version().is_none_or(|version| version.size == bytes), "seed {seed}");
+                assert!(!(has_left_path && state.is_on_path()), "seed {seed}");
+                has_left_path = !state.is_on_path();
+            }
+            let may_vanish = state.stage == Stage::Unlinked || state.base.version().is_some_and(|v| v.size == bytes);
+            state.end();
+            assert!(may_vanish || state.stage == Stage::Ended { is_kept: true }, "seed {seed}");
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! Starting a draft, and changing its bytes.
+
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::time::Instant;
+
+use weightfs_cache::BLOCK_SIZE;
+
+use super::draft::Body;
+use super::growth::Growth;
+use super::multipart::Multipart;
+use super::state::State;
+use super::{Draft, Error, Result, Tree};
+use crate::blocks::{Priority, Role};
+use crate::origin::{ErrorKind, Expect, MAX_OBJECT_SIZE, MAX_PARTS, Version};
+use crate::text::split_path;
+
+/// What a full disk gets back from the cache at a time.
+const EVICTION_STEP: u64 = 256 * BLOCK_SIZE;
+
+#[derive(Clone, Copy)]
+pub enum Edit<'a> {
+    /// At an offset, or with none at the end.
+    Write(Option<u64>, &'a [u8]),
+    Resize(u64),
+}
+
+impl Tree {
+    /// Makes an empty draft that no lookup finds yet. The caller holds the path's lease, and `id` is new.
+    pub fn prepare_draft(&self, id: u64, path: &str, base: Option<&Version>, truncates: bool) -> Result<Arc<Draft>> {
+        let copies = base.is_some_and(|base| !truncates || base.size == 0);
+        let growth = Growth::new(base.map_or(0, |base| base.size), copies);
+        let state = State::new(id, path, base.cloned().map_or(Expect::Nothing, Expect::Version), copies, growth);
+        Ok(Draft::new(self.staging.create(id, path)?, state, self.journal.clone()))
+    }
+
+    /// From now on lookups of its path lead to it.
+    pub fn place_draft(&self, draft: &Arc<Draft>) {
+        self.drafts.insert(draft);
+        if draft.state().base == Expect::Nothing {
+            self.times.touch(split_path(&draft.path()).0);
+        }
+    }
+
+    /// Copies its base's bytes into a new draft, if it is to have them. It may be dropped halfway.
+    pub async fn fill_draft(&self, draft: &Draft) -> Result<()> {
+        let size = draft.size()?;
+        let Some(base) = draft.state().base.version().filter(|_| size > 0).cloned() else { return Ok(()) };
+        tokio::task::block_in_place(|| self.staging.reserve(draft.id, &base.path, size))?;
+        let blob = self.blocks.blob(&Arc::new(base.clone()));
+        blob.prove().await?;
+        let (demand, _opener) = (blob.demand(), blob.join(Role::Opener));
+        demand.want(0..size, Priority::Soon);
+        for start in (0..size).step_by(BLOCK_SIZE as usize) {
+            let bytes = start..size.min(start + BLOCK_SIZE);
+            let copied = blob.read(bytes.clone(), |data| self.store_bytes(draft, start, data)).await;
+            blob.note_served(bytes);
+            if copied.as_ref().is_err_and(|error| error.kind == ErrorKind::Changed) {
+                self.listings.doubt(&base.path);
+            }
+            copied??;
+            // Cached bytes never make this wait, and an interrupt is seen only while it does.
+            tokio::task::yield_now().await;
+        }
+        draft.body.lock().unchanged_to = size;
+        Ok(())
+    }
+
+    /// Says that a new draft has its first handle.
+    pub fn open_draft(&self, draft: &Draft) {
+        draft.update(State::open);
+        if draft.awaits_upload() {
+            draft.body.lock().unsaved_since.get_or_insert_with(Instant::now);
+        }
+    }
+
+    pub async fn edit(&self, draft: &Draft, edit: Edit<'_>) -> Result<()> {
+        loop {
+            let thawed = draft.thawed.notified();
+            if let Some(outcome) = tokio::task::block_in_place(|| self.try_edit(draft, edit)) {
+                return outcome;
+            }
+            thawed.await;
+        }
+    }
+
+    /// Gives `None` if an upload is reading the bytes that would change.
+    pub fn try_edit(&self, draft: &Draft, edit: Edit<'_>) -> Option<Result<()>> {
+        let mut body = draft.body.lock();
+        let size = match draft.file.metadata() {
+            Ok(metadata) => metadata.len(),
+            Err(error) => return Some(Err(error.into())),
+        };
+        let (start, end) = match edit {
+            Edit::Write(offset, data) => {
+                let start = offset.unwrap_or(size);
+                (start, start.saturating_add(data.len() as u64))
+            }
+            Edit::Resize(new_size) if new_size == size => return Some(Ok(())),
+            Edit::Resize(new_size) => (new_size.min(size), new_size),
+        };
+        if start < body.frozen_to {
+            return None;
+        }
+        if end > MAX_OBJECT_SIZE {
+            return Some(Err(Error::TooLarge));
+        }
+        let outcome = self.apply(draft, &mut body, edit, start..end, size);
+        drop(body);
+        if outcome.is_err() && !draft.is_log() {
+            self.spoil(draft, "the staging disk is full or failing, or --max-staging-size was reached");
+        }
+        Some(outcome.map_err(Error::from))
+    }
+
+    fn apply(&self, draft: &Draft, body: &mut Body, edit: Edit<'_>, bytes: Range<u64>, size: u64) -> io::Result<()> {
+        let state = draft.update(|state| {
+            state.change();
+            match edit {
+                Edit::Write(_, data) => state.growth.note_write(bytes.start == size, data),
+                Edit::Resize(size) => state.growth.note_resize(size, state.base.version().map_or(0, |base| base.size)),
+            }
+            state.clone()
+        });
+        body.unsaved_since.get_or_insert_with(Instant::now);
+        body.unchanged_to = body.unchanged_to.min(bytes.start);
+        self.staging.reserve(draft.id, &state.path, bytes.end)?;
+        let Edit::Write(_, data) = edit else {
+            body.early.note_resize(bytes.start);
+            return draft.file.set_len(bytes.end);
+        };
+        if let Err(error) = self.store_bytes(draft, bytes.start, data) {
+            body.early = Default::default();
+            return Err(error);
+        }
+        if state.is_on_path() && !bytes.is_empty() && !is_temporary(&state.path) {
+            self.send_early(draft, &state, body, &bytes, size.max(bytes.end));
+        }
+        Ok(())
+    }
+
+    fn send_early(&self, draft: &Draft, state: &State, body: &mut Body, bytes: &Range<u64>, size: u64) {
+        let Ok(writer) = self.blocks.store.writer() else { return };
+        let part_size = body.early.upload().map_or_else(|| writer.part_size(size), |upload| upload.part_size);
+        for index in body.early.note_write(bytes, part_size).into_iter().filter(|index| *index < MAX_PARTS) {
+            if body.early.upload().is_none() {
+                let (token, base) = (self.token(state), state.base.version());
+                let upload = Multipart::new(&self.uplink, &state.path, &token, part_size, &draft.heritage, base);
+                body.early.begin(upload, self.uplink.parts_at_once);
+            }
+            body.early.start(index, &draft.file, &self.runtime);
+        }
+    }
+
+    /// A save matters more than cached copies, so those make way for it.
+    fn store_bytes(&self, draft: &Draft, offset: u64, data: &[u8]) -> io::Result<()> {
+        let cache = &self.blocks.cache;
+        loop {
+            let Err(error) = draft.file.write_all_at(data, offset) else { return Ok(()) };
+            let used = cache.usage().used;
+            if error.kind() != io::ErrorKind::StorageFull || cache.trim(used.saturating_sub(EVICTION_STEP)).used >= used
+            {
+                return Err(error);
+            }
+        }
+    }
+}
+
+/// safetensors writes under such a name and renames the open file, and parts cannot follow it to another key.
+fn is_temporary(path: &str) -> bool {
+    split_path(path).1.starts_with(".tmp")
+}
