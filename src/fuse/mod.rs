@@ -109,7 +109,7 @@ impl Fs {
             cursors: folders::Cursors::new(journal.clone(), inherited),
             passthrough: Passthrough::new(device.try_clone()?, journal.clone()),
             pages: pages::MountPages::start(device, &config.mount_point, device_number)?,
-            threads: threads::Threads::default(),
+            threads: threads::Threads::new(journal.clone(), inherited),
             pending: Mutex::default(),
             tasks: tokio_util::task::TaskTracker::new(),
             on_first_answer: Mutex::default(),
@@ -237,7 +237,12 @@ impl From<tree::Error> for Errno {
             // ESTALE would make the kernel repeat a call against the other writer's object, and so lose their change.
             tree::Error::Store(error) if error.is_mismatch() => Self::EBUSY,
             tree::Error::Store(error) => error.into(),
-            tree::Error::Staging(error) => error.into(),
+            tree::Error::Staging(error) => {
+                if error.kind() != std::io::ErrorKind::StorageFull {
+                    tracing::error!("the staging disk failed: {error}");
+                }
+                error.into()
+            }
         }
     }
 }

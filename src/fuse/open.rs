@@ -48,8 +48,9 @@ impl Opened {
 
 impl Fs {
     pub(super) async fn open(self: &Arc<Self>, caller: &Caller, id: u64, flags: i32) -> Result<Opened> {
-        if let Ok(handle) = self.table.lock().handle(caller.request) {
-            return Ok(Opened::new(handle, false));
+        let earlier = self.table.lock().handle(caller.request).cloned();
+        if let Ok(handle) = earlier {
+            return self.finish_open(&handle, flags).await;
         }
         if self.pages.is_own_open(id, flags) {
             return self.open_for_reading_back(caller, id);

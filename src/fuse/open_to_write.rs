@@ -13,7 +13,7 @@ use super::open::Opened;
 use super::table::{Access, Content, Handle, Node, Table};
 use super::{Fs, Result, descriptors};
 use crate::origin::Version;
-use crate::tree::{Draft, Found, Purpose, Stage};
+use crate::tree::{Draft, Edit, Found, Purpose, Stage};
 
 pub(super) fn writes(flags: i32) -> bool {
     flags & O_ACCMODE != O_RDONLY || flags & O_TRUNC != 0
@@ -31,7 +31,7 @@ impl Fs {
         let earlier = self.table.lock().handle(caller.request).cloned();
         if let Ok(handle) = earlier {
             let node = self.table.lock().look_up_again(handle.node)?;
-            return Ok((self.answer(&node, Duration::ZERO)?, Opened::new(&handle, false)));
+            return Ok((self.answer(&node, Duration::ZERO)?, self.finish_open(&handle, flags).await?));
         }
         let (_lease, [path]) = self.lease_names([(parent, name)], Purpose::Content).await?;
         self.threads.take_redirect(caller.thread, &name.to_string_lossy());
@@ -118,12 +118,19 @@ impl Fs {
         if !bind_to_draft(&mut self.table.lock(), node.id, draft.id)? {
             return Err(self.redirect(caller, node));
         }
-        if flags & O_TRUNC != 0 {
-            self.tree.edit(draft, crate::tree::Edit::Resize(0)).await?;
-        }
+        // The handle comes first, or a successor would take an emptied draft with no writer for one to publish.
         let handle = write_handle(caller, node, draft, flags);
         self.table.lock().put_handle(handle.clone());
-        Ok(Opened::new(&handle, false))
+        self.finish_open(&handle, flags).await
+    }
+
+    /// It may be done twice, since the caller has not written yet.
+    pub(super) async fn finish_open(&self, handle: &Handle, flags: i32) -> Result<Opened> {
+        if flags & O_TRUNC != 0 {
+            let emptied = self.tree.edit(&*self.draft_of(handle.id)?, Edit::Resize(0)).await;
+            emptied.inspect_err(|_| drop(self.table.lock().remove_handle(handle.id)))?;
+        }
+        Ok(Opened::new(handle, false))
     }
 
     /// The release that ends a draft comes some time after its close. Until then it would be emptied under its readers.

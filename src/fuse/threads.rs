@@ -1,9 +1,13 @@
 //! What ties one request of a thread to its next, when both come from one system call.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use moka::notification::RemovalCause;
 use moka::policy::EvictionPolicy;
-use moka::sync::Cache;
+use moka::sync::{Cache, CacheBuilder};
+
+use crate::journal::{Inheritance, Journal};
 
 const CAPACITY: u64 = 4096;
 /// A system call's requests follow each other at once, but each may wait for a slow store.
@@ -17,6 +21,7 @@ pub(super) struct Threads {
     /// Those that were told ESTALE, which makes the kernel look a name up and open it once more, and only once.
     redirected: Cache<(u32, String), ()>,
     surveys: Cache<u32, Survey>,
+    journal: Arc<Journal>,
 }
 
 #[derive(Clone)]
@@ -26,13 +31,21 @@ struct Survey {
     answered: Instant,
 }
 
-impl Default for Threads {
-    fn default() -> Self {
-        Self { last_names: cache(), redirected: cache(), surveys: cache() }
-    }
-}
-
 impl Threads {
+    pub fn new(journal: Arc<Journal>, inherited: &Inheritance) -> Self {
+        let its_journal = journal.clone();
+        let on_removal = move |key: Arc<(u32, String)>, (), cause| {
+            if cause != RemovalCause::Replaced {
+                its_journal.remove(&journal_key(key.0));
+            }
+        };
+        let redirected = cache().eviction_listener(on_removal).build();
+        for key in inherited.all("redirect") {
+            redirected.insert(key, ());
+        }
+        Self { last_names: cache().build(), redirected, surveys: cache().build(), journal }
+    }
+
     pub fn note_file_lookup(&self, thread: u32, name: &str) {
         // All threads outside our PID namespace are number 0.
         if thread != 0 {
@@ -41,7 +54,9 @@ impl Threads {
     }
 
     pub fn redirect(&self, thread: u32, node_name: &str) {
-        self.redirected.insert(self.key(thread, node_name), ());
+        let key = self.key(thread, node_name);
+        self.redirected.insert(key.clone(), ());
+        self.journal.put(&journal_key(thread), &key);
     }
 
     pub fn is_redirected(&self, thread: u32, name: &str) -> bool {
@@ -72,10 +87,14 @@ impl Threads {
     }
 }
 
-fn cache<K, V>() -> Cache<K, V>
+fn journal_key(thread: u32) -> String {
+    format!("redirect/{thread}")
+}
+
+fn cache<K, V>() -> CacheBuilder<K, V, Cache<K, V>>
 where
     K: std::hash::Hash + Eq + Send + Sync + 'static,
     V: Clone + Send + Sync + 'static,
 {
-    Cache::builder().max_capacity(CAPACITY).eviction_policy(EvictionPolicy::lru()).time_to_live(MEMORY).build()
+    Cache::builder().max_capacity(CAPACITY).eviction_policy(EvictionPolicy::lru()).time_to_live(MEMORY)
 }

@@ -43,8 +43,6 @@ pub(super) struct Body {
 
 impl Draft {
     pub(super) fn new(file: File, state: State, journal: Arc<Journal>) -> Arc<Self> {
-        // The lock tells a draft in use from one that a failure left behind.
-        let _ = file.try_lock();
         journal.put(&format!("{JOURNAL_KIND}/{}", state.id), &state);
         let unchanged_to = state.saved_version().map_or(0, |version| version.size);
         let unsaved_since = state.awaits_upload().then(Instant::now);

@@ -21,6 +21,7 @@ mod upload;
 mod writes;
 
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
@@ -174,13 +175,23 @@ impl Tree {
         }
     }
 
-    fn reopen(&self, state: State) {
+    fn reopen(&self, mut state: State) {
         if self.drafts.get(state.id).is_some() {
             return;
         }
-        let Ok(file) = self.staging.reopen(state.id) else {
-            return self.journal.remove(&format!("{}/{}", draft::JOURNAL_KIND, state.id));
+        let file = match self.staging.reopen(state.id) {
+            Ok(file) => file,
+            Err(error) => {
+                if state.is_on_path() {
+                    tracing::error!(path = state.path, "a file that was being written is lost: {error}");
+                }
+                return self.journal.remove(&format!("{}/{}", draft::JOURNAL_KIND, state.id));
+            }
         };
+        // With a second name it has become a cached object, whose bytes no writer may get at.
+        if file.metadata().is_ok_and(|file| file.nlink() > 1) {
+            state.supersede();
+        }
         let draft = Draft::new(file, state, self.journal.clone());
         self.drafts.insert(&draft);
         self.note_left_path(&draft);

@@ -78,7 +78,8 @@ impl Staging {
         // A predecessor's file of this name may have become a cached object.
         failed::remove(&self.path(draft));
         let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(self.path(draft))?;
-        file.try_lock()?;
+        file.lock()?;
+        self.account.lock().failed.retain(|save| save.staged_file != self.path(draft));
         if let Err(error) = self.label(draft, path, WHILE_OPEN, false).write() {
             failed::remove(&self.path(draft));
             return Err(error);
@@ -89,6 +90,7 @@ impl Staging {
     /// Opens a predecessor's draft, which the cache has counted already.
     pub fn reopen(&self, draft: u64) -> io::Result<File> {
         let file = File::options().read(true).write(true).open(self.path(draft))?;
+        file.lock()?;
         self.account.lock().drafts.entry(draft).or_default().reserved = file.metadata()?.len();
         Ok(file)
     }

@@ -134,12 +134,13 @@ impl Names {
 
     fn read(&self, file: std::io::Result<File>, is_shared: bool) {
         let mut bytes = vec![0; 2 * SIZE];
+        let is_open = file.is_ok();
         match file.and_then(|file| file.read_at(&mut bytes, 0)) {
             Ok(length) => assert!(is_some_writes(&bytes[..length]), "{length} bytes that nobody wrote"),
             Err(error) => match errno(Err::<(), _>(error)).unwrap() {
-                Errno::ENOENT => {}
-                Errno::ESTALE if is_shared && !self.is_versioned => {}
-                errno => panic!("a read gave {errno}"),
+                Errno::ENOENT if !is_open => {}
+                Errno::ESTALE if is_open && is_shared && !self.is_versioned => {}
+                errno => panic!("a read gave {errno}; the file was open: {is_open}"),
             },
         }
     }
