@@ -1,8 +1,10 @@
 //! The few system calls that have no safe wrapper. All of the program's `unsafe` is here.
 #![allow(unsafe_code)]
 
+use std::alloc::{GlobalAlloc, Layout, System};
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use nix::errno::Errno;
 use nix::libc;
@@ -13,6 +15,50 @@ const FUSE_IOCTLS: u8 = 229;
 nix::ioctl_read!(ioctl_clone, FUSE_IOCTLS, 0, u32);
 nix::ioctl_write_ptr!(ioctl_backing_close, FUSE_IOCTLS, 2, u32);
 nix::ioctl_read_bad!(ioctl_unsent, libc::TIOCOUTQ, libc::c_int);
+
+/// fuser receives each request into a zeroed buffer of at least this size.
+const FUSER_BUFFER: usize = 16 << 20;
+static LARGEST_REQUEST: AtomicUsize = AtomicUsize::new(0);
+
+/// The system's allocator, but that the used part of fuser's buffers is resident from the start. The kernel cannot
+/// fault a page in for a process that is being killed, and then fails the request with EIO rather than resend it.
+pub struct Allocator;
+
+impl Allocator {
+    pub fn expect_requests_of(bytes: usize) {
+        LARGEST_REQUEST.store(bytes.min(FUSER_BUFFER), Ordering::Relaxed);
+    }
+}
+
+// SAFETY: every call is passed on to the system's allocator, and zeros are written only within a new zeroed block.
+unsafe impl GlobalAlloc for Allocator {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the caller's promises are the same.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promises are the same.
+        unsafe { System.dealloc(block, layout) }
+    }
+
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        // SAFETY: the caller's promises are the same.
+        unsafe { System.realloc(block, layout, size) }
+    }
+
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the caller's promises are the same.
+        let block = unsafe { System.alloc_zeroed(layout) };
+        if layout.size() > FUSER_BUFFER && !block.is_null() {
+            for offset in (0..=LARGEST_REQUEST.load(Ordering::Relaxed)).step_by(4096) {
+                // SAFETY: the offset is at most `FUSER_BUFFER`, which lies within the block.
+                unsafe { block.add(offset).write_volatile(0) };
+            }
+        }
+        block
+    }
+}
 
 /// Lets the process keep many cache files open, and keeps receive buffers from being mapped anew for each read.
 pub fn tune_process() {

@@ -21,6 +21,7 @@ impl Fs {
         };
         let Access::Draft { writes: true, .. } = handle.access else { return Ok(()) };
         let draft = self.draft_of(id)?;
+        let file = descriptors::Identity { inodes, device_number: &self.device_number };
         let is_visible = caller.thread != 0 && handle.opener != 0;
         let is_opener =
             if is_visible { caller.process() == handle.opener } else { handle.writers.first() == Some(&owner) };
@@ -40,9 +41,9 @@ impl Fs {
             self.tree.spoil(&draft, "its writer was killed");
             return Err(Errno::EINTR);
         }
-        let is_handed_on = handle.writers.is_empty() && descriptors::has_child_with_any(caller.thread, inodes);
+        let is_handed_on = handle.writers.is_empty() && descriptors::has_child_with_any(caller.thread, file);
         let explained = || handle.descriptors_before + self.table.lock().opened_since(&handle);
-        if !is_opener || is_handed_on || descriptors::has_another(caller.thread, inodes, explained) {
+        if !is_opener || is_handed_on || descriptors::has_another(caller.thread, file, explained) {
             return Ok(());
         }
         let publishes = !is_bystander();

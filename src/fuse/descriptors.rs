@@ -9,6 +9,15 @@ const FEW: u64 = 64;
 /// Shells and loggers copy a descriptor onto one of the first few, and `dup` gives the lowest free number.
 const NEIGHBOURS: u32 = 12;
 
+/// A file as `/proc` shows it.
+#[derive(Clone, Copy)]
+pub struct Identity<'a> {
+    /// The kernel goes by the node's id until it has heard its inode number.
+    pub inodes: [u64; 2],
+    /// The mount's, as `major:minor`. Other mounts of the bucket have the same inode numbers.
+    pub device_number: &'a str,
+}
+
 /// The number of a thread's open descriptors, or 0 before Linux 6.2.
 pub fn count(thread: u32) -> u64 {
     fs::metadata(format!("/proc/{thread}/fd")).map_or(0, |folder| folder.len())
@@ -16,26 +25,27 @@ pub fn count(thread: u32) -> u64 {
 
 /// For a thread that is closing a descriptor of the file. A copy of it would raise the count above `explained`, or
 /// else has taken another's place, so only the likely places are looked at while the count is no higher.
-pub fn has_another(thread: u32, inodes: [u64; 2], explained: impl FnOnce() -> u64) -> bool {
+pub fn has_another(thread: u32, file: Identity<'_>, explained: impl FnOnce() -> u64) -> bool {
     let count = count(thread);
     if count <= FEW || count > explained() {
-        return has_any(thread, inodes);
+        return has_any(thread, file);
     }
     let closing = being_closed(thread).unwrap_or(0);
     let mut likely =
         (0..NEIGHBOURS).chain(closing.saturating_sub(2).max(NEIGHBOURS)..closing.saturating_add(NEIGHBOURS));
-    likely.any(|descriptor| writes_to(&format!("/proc/{thread}/fdinfo/{descriptor}"), inodes))
+    likely.any(|descriptor| writes_to(thread, descriptor, file))
 }
 
 /// Whether it has passed the file on to a child, as `subprocess.Popen(stdout=file)` does.
-pub fn has_child_with_any(thread: u32, inodes: [u64; 2]) -> bool {
+pub fn has_child_with_any(thread: u32, file: Identity<'_>) -> bool {
     let children = fs::read_to_string(format!("/proc/{thread}/task/{thread}/children")).unwrap_or_default();
-    children.split_whitespace().filter_map(|child| child.parse().ok()).any(|child| has_any(child, inodes))
+    children.split_whitespace().filter_map(|child| child.parse().ok()).any(|child| has_any(child, file))
 }
 
-fn has_any(thread: u32, inodes: [u64; 2]) -> bool {
-    let mut descriptors = fs::read_dir(format!("/proc/{thread}/fdinfo")).into_iter().flatten().flatten();
-    descriptors.any(|entry| writes_to(&entry.path().to_string_lossy(), inodes))
+fn has_any(thread: u32, file: Identity<'_>) -> bool {
+    let entries = fs::read_dir(format!("/proc/{thread}/fdinfo")).into_iter().flatten().flatten();
+    let mut descriptors = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    descriptors.any(|descriptor| writes_to(thread, descriptor, file))
 }
 
 /// The first argument of the system call that the thread is in.
@@ -44,10 +54,19 @@ fn being_closed(thread: u32) -> Option<u32> {
     u32::from_str_radix(call.split(' ').nth(1)?.strip_prefix("0x")?, 16).ok()
 }
 
-fn writes_to(info_file: &str, inodes: [u64; 2]) -> bool {
-    let info = fs::read_to_string(info_file).unwrap_or_default();
-    let field =
-        |name, radix| u64::from_str_radix(info.lines().find_map(|line| line.strip_prefix(name))?.trim(), radix).ok();
-    let is_writable = field("flags:", 8).is_some_and(|flags| flags & nix::libc::O_ACCMODE as u64 != 0);
-    is_writable && field("ino:", 10).is_some_and(|inode| inodes.contains(&inode))
+fn writes_to(thread: u32, descriptor: u32, file: Identity<'_>) -> bool {
+    let info = fs::read_to_string(format!("/proc/{thread}/fdinfo/{descriptor}")).unwrap_or_default();
+    let field = |name| info.lines().find_map(|line| line.strip_prefix(name)).map_or("", str::trim);
+    let is_writable = i32::from_str_radix(field("flags:"), 8).is_ok_and(|flags| flags & nix::libc::O_ACCMODE != 0);
+    is_writable
+        && field("ino:").parse().is_ok_and(|inode| file.inodes.contains(&inode))
+        && device_number(thread, field("mnt_id:")).is_none_or(|number| number == file.device_number)
+}
+
+/// `None` for a mount that has been detached.
+fn device_number(thread: u32, mount_id: &str) -> Option<String> {
+    let mounts = fs::read(format!("/proc/{thread}/mountinfo")).ok()?;
+    let mounts = String::from_utf8_lossy(&mounts);
+    let line = mounts.lines().find(|line| line.split(' ').next() == Some(mount_id))?;
+    line.split(' ').nth(2).map(str::to_owned)
 }

@@ -23,6 +23,9 @@ use crate::sys;
 /// Larger windows make fewer requests, but every touch of a tensor's first page reads one whole.
 const READAHEAD: u64 = 512 << 10;
 const DEFAULT_READAHEAD: u64 = 128 << 10;
+const MAX_WRITE: u32 = 1 << 20;
+/// Room for a request's headers, or for one that carries no data.
+const SMALL_REQUEST: usize = 16 << 10;
 const NOTIFY_RESEND: i32 = 7;
 /// HAS_RESEND is bit 39, in the second word of INIT's flags.
 const RESEND_FLAG: (usize, u32) = (56, 1 << 7);
@@ -65,6 +68,8 @@ impl Session {
         let (ours, theirs) = socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)?;
         let mut ours = File::from(ours);
         ours.write_all(&init)?;
+        let largest_write = if fs.config.rights.create { MAX_WRITE as usize } else { 0 };
+        sys::Allocator::expect_requests_of(SMALL_REQUEST + largest_write);
         let mut settings = fuser::Config::default();
         settings.n_threads = Some(std::thread::available_parallelism().map_or(4, |cores| cores.get().clamp(4, 32)));
         let session = fuser::Session::from_fd(Dispatcher(fs.clone()), theirs, acl, settings)?;
@@ -103,7 +108,7 @@ impl Session {
 
 /// A successor is never heard here, so everything that it relies on must be asked for by the first process.
 pub(super) fn negotiate(fs: &Fs, kernel: &mut KernelConfig) {
-    let _ = kernel.set_max_write(1 << 20);
+    let _ = kernel.set_max_write(MAX_WRITE);
     // With the defaults the kernel drops readahead once twelve requests wait for the network.
     let _ = kernel.set_max_background(1024);
     let _ = kernel.set_congestion_threshold(1024);

@@ -271,3 +271,14 @@ fn a_temporary_file_with_no_name_can_be_reopened_and_is_never_uploaded() {
     site.wait_until_saved();
     assert!(site.s3.keys().is_empty() && site.status().failed_saves.is_empty());
 }
+
+#[test]
+fn a_close_publishes_though_the_same_process_has_the_file_open_on_another_mount() {
+    let site = writable();
+    let other = site.second_node();
+    site.s3.put("a", "old");
+    let _elsewhere = File::options().write(true).open(other.path("a")).unwrap();
+    site.s3.fail(|request| (request.method == "PUT").then_some(Fault::Delay(200)));
+    save(site.path("a"), b"new").unwrap();
+    assert_eq!(site.s3.get("a").unwrap(), "new");
+}
