@@ -54,7 +54,7 @@ impl Fs {
         if from == to {
             return Ok(());
         }
-        let request = RenameRequest { id: caller.request, is_resent: caller.is_resent, may_replace: flags.is_empty() };
+        let request = RenameRequest { id: caller.request, may_replace: flags.is_empty() };
         let moved = self.tree.begin_move(request, &from, &to, &lease).await?;
         self.loads.forget(&from);
         self.loads.forget(&to);

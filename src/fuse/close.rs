@@ -32,7 +32,9 @@ impl Fs {
         }
         let is_bystander = || handle.writers.is_empty() && self.is_written_by_another(&draft, id);
         if draft.awaits_upload() && caller.is_dying().await {
-            if is_bystander() {
+            // It counts as closed first, so that writers who die together do not each leave it to the other.
+            self.table.lock().mark_closed(id);
+            if is_bystander() && !handle.has_resized {
                 return Ok(());
             }
             if draft.is_log() {
@@ -104,7 +106,11 @@ impl Fs {
             if draft.is_log() {
                 let _ = self.tree.save(&draft, false, &lease).await;
             }
-            self.tree.abandon(&draft, "the mount ended before the file was closed");
+            let reason = "the mount ended before the file was closed";
+            if self.table.lock().writers_of(draft.id).any(|writer| !writer.is_closed) {
+                self.tree.spoil(&draft, reason);
+            }
+            self.tree.abandon(&draft, reason);
             self.tree.cache_saved(&draft, &lease);
             self.tree.discard(&draft);
         }

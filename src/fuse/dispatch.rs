@@ -15,7 +15,7 @@ use super::caller::Caller;
 use super::names::Answer;
 use super::{Fs, Result, session};
 use crate::sys;
-use crate::tree::{self, Edit, MAX_NAME_LENGTH};
+use crate::tree::{self, Edit, MAX_NAME_LENGTH, Position};
 
 pub(super) struct Dispatcher(pub Arc<Fs>);
 
@@ -172,16 +172,19 @@ impl Filesystem for Dispatcher {
         if let Some(owner) = owner {
             self.0.note_writer(handle.0, owner.0);
         }
-        // The kernel's idea of the end may be another node's. A resent append may have been made already.
-        let appends = flags.0 & nix::libc::O_APPEND != 0 && !Caller::new(request).is_resent;
-        let offset = (!appends).then_some(offset);
-        if let Some(outcome) = self.0.tree.try_edit(&draft, Edit::Write(offset, data)) {
+        let position = match (Caller::new(request).is_resent, flags.0 & nix::libc::O_APPEND != 0) {
+            (true, _) => Position::AgainAt(offset),
+            // The kernel's idea of the end is one node's, and a draft can have several.
+            (_, true) => Position::End,
+            _ => Position::At(offset),
+        };
+        if let Some(outcome) = self.0.tree.try_edit(&draft, Edit::Write(position, data)) {
             reply_written(reply, data.len(), outcome);
             return self.0.note_answer();
         }
         let data = data.to_vec();
         self.0.spawn(request, async move |fs, _| {
-            reply_written(reply, data.len(), fs.tree.edit(&draft, Edit::Write(offset, &data)).await);
+            reply_written(reply, data.len(), fs.tree.edit(&draft, Edit::Write(position, &data)).await);
         });
     }
 

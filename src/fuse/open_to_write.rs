@@ -105,7 +105,7 @@ impl Fs {
             return Err(errno);
         }
         self.loads.forget(&node.path);
-        let handle = write_handle(caller, node, &draft, flags);
+        let handle = write_handle(caller, node, &draft, flags, base.map_or(0, |base| base.size));
         self.table.lock().put_handle(handle.clone());
         self.tree.open_draft(&draft);
         Ok(Opened::new(&handle, false))
@@ -119,7 +119,7 @@ impl Fs {
             return Err(self.redirect(caller, node));
         }
         // The handle comes first, or a successor would take an emptied draft with no writer for one to publish.
-        let handle = write_handle(caller, node, draft, flags);
+        let handle = write_handle(caller, node, draft, flags, draft.size()?);
         self.table.lock().put_handle(handle.clone());
         self.finish_open(&handle, flags).await
     }
@@ -159,10 +159,11 @@ fn bind_to_draft(table: &mut Table, node: u64, draft: u64) -> Result<bool> {
     Ok(is_free)
 }
 
-fn write_handle(caller: &Caller, node: &Node, draft: &Draft, flags: i32) -> Handle {
+fn write_handle(caller: &Caller, node: &Node, draft: &Draft, flags: i32, size_before: u64) -> Handle {
     if flags & O_APPEND != 0 {
         draft.note_opened_to_append();
     }
     let handle = Handle::new(caller.request, node.id, Access::Draft { id: draft.id, writes: true }, caller.process());
-    Handle { descriptors_before: descriptors::count(caller.thread), ..handle }
+    let has_resized = flags & O_TRUNC != 0 && size_before > 0;
+    Handle { descriptors_before: descriptors::count(caller.thread), has_resized, ..handle }
 }

@@ -128,6 +128,9 @@ pub struct Handle {
     /// How many descriptors its opener had.
     #[serde(default)]
     pub descriptors_before: u64,
+    /// The file lost or gained bytes by its opening or by a truncation through it.
+    #[serde(default)]
+    pub has_resized: bool,
 }
 
 impl Handle {
@@ -142,6 +145,7 @@ impl Handle {
             writers: Vec::new(),
             is_own: false,
             descriptors_before: 0,
+            has_resized: false,
         }
     }
 

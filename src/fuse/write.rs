@@ -36,6 +36,11 @@ impl Fs {
         size: u64,
     ) -> Result<()> {
         if let Some(handle) = handle {
+            if self.draft_of(handle)?.size()? != size {
+                let mut table = self.table.lock();
+                let handle = Handle { has_resized: true, ..table.handle(handle)?.clone() };
+                table.put_handle(handle);
+            }
             return Ok(self.tree.edit(&*self.draft_of(handle)?, Edit::Resize(size)).await?);
         }
         let handle = self.open(caller, id, if size == 0 { O_WRONLY | O_TRUNC } else { O_WRONLY }).await?.handle;

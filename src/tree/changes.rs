@@ -13,17 +13,18 @@ use serde::{Deserialize, Serialize};
 use super::state::State;
 use super::{Draft, Error, Found, Lease, Result, Tree};
 use crate::journal::{Inheritance, Journal};
-use crate::origin::{self, ErrorKind, Expect, StoreError, Version};
-use crate::text::{join_path, moved_path, split_path};
+use crate::origin::{self, Expect, Version};
+use crate::text::{join_path, split_path};
 
-const MAX_RENAMED_OBJECTS: usize = 100_000;
-const OBJECTS_AT_ONCE: usize = 16;
-/// How often the copy of a folder follows an object that someone else keeps replacing.
-const COPY_ATTEMPTS: usize = 4;
+pub(super) const OBJECTS_AT_ONCE: usize = 16;
 
 #[derive(Clone, Serialize, Deserialize)]
-enum Step {
+pub(super) enum Step {
     Removing(Version),
+    /// The new name was found free to take, and copying may have begun.
+    Checked,
+    /// Every object has its copy, and deleting may have begun.
+    CopiedFolder,
     /// The new name has its object. `draft` is the id and the edition that it was made from.
     Copied {
         original: Option<Version>,
@@ -47,7 +48,7 @@ impl Steps {
         self.taken.lock().get(&request).cloned()
     }
 
-    fn put(&self, request: u64, step: Step) {
+    pub fn put(&self, request: u64, step: Step) {
         self.journal.put(&format!("step/{request}"), &(request, &step));
         self.taken.lock().insert(request, step);
     }
@@ -56,13 +57,13 @@ impl Steps {
 /// A rename whose new names exist. Its old objects are still to be deleted.
 #[derive(Default)]
 pub struct Moved {
-    from: String,
+    pub(super) from: String,
     /// Each original and its copy, by the original's path.
-    copies: HashMap<String, (Version, Version)>,
+    pub(super) copies: HashMap<String, (Version, Version)>,
     /// Objects that a draft has taken the place of.
-    outdated: Vec<Version>,
-    markers: Vec<String>,
-    is_folder: bool,
+    pub(super) outdated: Vec<Version>,
+    pub(super) markers: Vec<String>,
+    pub(super) is_folder: bool,
 }
 
 impl Moved {
@@ -82,7 +83,7 @@ impl Tree {
 
     pub async fn remove_file(&self, request: u64, path: &str, _: &Lease) -> Result<()> {
         let begun = if let Some(Step::Removing(version)) = self.steps.get(request) { Some(version) } else { None };
-        let (stored, draft) = match self.resolve(path).await? {
+        let (stored, draft) = match self.resolve_for_change(path).await? {
             Some(Found::Object(version)) => (Some(Version::clone(&version)), None),
             Some(Found::Draft(draft)) => (draft.state().base.version().cloned(), Some(draft)),
             Some(Found::Directory) => return Err(Error::IsDirectory),
@@ -107,15 +108,16 @@ impl Tree {
 
     /// Gives `to` what `from` has. The caller then moves its own records, and calls [`Self::finish_move`].
     pub async fn begin_move(&self, request: Request, from: &str, to: &str, _: &Lease) -> Result<Moved> {
-        if let Some(step) = self.steps.get(request.id) {
+        let earlier = self.steps.get(request.id);
+        if let Some(step @ Step::Copied { .. }) = earlier {
             return Ok(self.take_step(from, step));
         }
-        let (source, target) = tokio::try_join!(self.resolve(from), self.resolve(to))?;
-        if target.is_some() && !request.may_replace && !request.is_resent {
+        let (source, target) = tokio::try_join!(self.resolve_for_change(from), self.resolve_for_change(to))?;
+        if target.is_some() && !request.may_replace && earlier.is_none() {
             return Err(Error::Exists);
         }
         let expect = match (&source, &target) {
-            (None, Some(Found::Directory)) if request.is_resent => {
+            (None, _) if matches!(earlier, Some(Step::CopiedFolder)) => {
                 return Ok(Moved { from: from.to_owned(), ..Moved::default() });
             }
             (None, _) => return Err(Error::Missing),
@@ -123,12 +125,15 @@ impl Tree {
             (Some(Found::Object(_) | Found::Draft(_)), Some(Found::Directory)) => return Err(Error::IsDirectory),
             (_, Some(Found::Object(version))) => Expect::Version(Version::clone(version)),
             (_, Some(Found::Draft(draft))) => draft.state().base,
-            (Some(Found::Directory), Some(Found::Directory)) if !request.is_resent => {
+            (Some(Found::Directory), Some(Found::Directory)) if earlier.is_none() => {
                 self.require_empty(to).await?;
                 Expect::Nothing
             }
             _ => Expect::Nothing,
         };
+        if earlier.is_none() {
+            self.steps.put(request.id, Step::Checked);
+        }
         let is_folder = matches!(source, Some(Found::Directory));
         if split_path(from).0 != split_path(to).0 {
             self.keep_parent(&if is_folder { join_path(from, "") } else { from.to_owned() }).await?;
@@ -137,7 +142,7 @@ impl Tree {
         match source {
             Some(Found::Object(version)) => self.copy_file(request.id, &version, None, to, &expect).await,
             Some(Found::Draft(draft)) => self.move_draft(request.id, &draft, to, &expect).await,
-            _ => self.copy_folder(from, to, request.is_resent).await,
+            _ => self.copy_folder(request.id, from, to, earlier).await,
         }
     }
 
@@ -157,6 +162,14 @@ impl Tree {
         }
         self.listings.doubt(&moved.from);
         Ok(outcomes.into_iter().collect::<origin::Result<()>>()?)
+    }
+
+    async fn resolve_for_change(&self, path: &str) -> Result<Option<Found>> {
+        let found = self.resolve(path).await?;
+        if let Some(Found::Draft(draft)) = &found {
+            self.reconcile(draft).await?;
+        }
+        Ok(found)
     }
 
     async fn move_draft(&self, request: u64, draft: &Arc<Draft>, to: &str, expect: &Expect) -> Result<Moved> {
@@ -217,106 +230,7 @@ impl Tree {
         moved
     }
 
-    /// Copies everything before anything is deleted. If that fails, the copies are taken back.
-    async fn copy_folder(&self, from: &str, to: &str, is_resent: bool) -> Result<Moved> {
-        let listed = self.blocks.store.list_all(&join_path(from, ""), MAX_RENAMED_OBJECTS, self.patience).await?;
-        let too_many = || StoreError::new(ErrorKind::Rejected, "a directory of over 100,000 objects cannot be renamed");
-        let (markers, objects): (Vec<_>, Vec<_>) = listed.ok_or_else(too_many)?.into_iter().partition(is_marker);
-        let markers = markers.into_iter().map(|marker| marker.path).collect();
-        let mut moved = Moved { from: from.to_owned(), markers, is_folder: true, ..Moved::default() };
-        let mut outcome = self.copy_objects(objects, to, is_resent, &mut moved).await;
-        if outcome.is_ok() {
-            outcome = self.copy_markers(to, &moved).await;
-        }
-        self.listings.forget_below(to);
-        if let Err(error) = outcome {
-            for (_, copy) in moved.copies.values() {
-                if self.delete(copy).await.is_err_and(|error| error.may_pass()) {
-                    break;
-                }
-            }
-            self.listings.doubt(to);
-            return Err(error.into());
-        }
-        for draft in self.drafts.below(from, usize::MAX) {
-            let Some(path) = moved_path(&draft.path(), from, to) else { continue };
-            let copy = draft.state().base.version().and_then(|base| moved.copy_of(base));
-            draft.body.lock().early = Default::default();
-            self.staging.relabel_as_open(draft.id, &path);
-            self.drafts.relocate(&draft, |state| state.move_along(path, copy));
-        }
-        for folder in self.local_folders.within(from) {
-            self.local_folders.add(&moved_path(&folder, from, to).unwrap_or_default());
-            self.local_folders.remove(&folder);
-        }
-        for (original, copy) in moved.copies.values() {
-            tokio::task::block_in_place(|| self.blocks.share(original, copy));
-        }
-        self.listings.record(to, Some(super::Entry::Directory));
-        self.note_removed(from);
-        self.times.touch(split_path(to).0);
-        self.times.carry_over(from, to);
-        Ok(moved)
-    }
-
-    /// After a failure it starts no more copies, and lets those under way finish so that they can be taken back.
-    async fn copy_objects(
-        &self,
-        objects: Vec<Version>,
-        to: &str,
-        is_resent: bool,
-        moved: &mut Moved,
-    ) -> origin::Result<()> {
-        let failure = Mutex::new(None);
-        let from = moved.from.clone();
-        let copies = stream::iter(objects).take_while(|_| std::future::ready(failure.lock().is_none()));
-        let mut copies = copies.map(|object| self.copy_latest(object, &from, to)).buffer_unordered(OBJECTS_AT_ONCE);
-        while let Some(outcome) = copies.next().await {
-            match outcome {
-                Ok(pair) => moved.copies.extend(pair.map(|pair| (pair.0.path.clone(), pair))),
-                // The first try has copied it, and the copy has been saved over since.
-                Err(error) if is_resent && error.is_mismatch() => {}
-                Err(error) => *failure.lock() = Some(error),
-            }
-        }
-        failure.lock().take().map_or(Ok(()), Err)
-    }
-
-    /// Follows an object that was replaced after it was listed. Gives `None` if it was deleted.
-    async fn copy_latest(
-        &self,
-        mut original: Version,
-        from: &str,
-        to: &str,
-    ) -> origin::Result<Option<(Version, Version)>> {
-        let path = moved_path(&original.path, from, to).unwrap_or_default();
-        let mut attempts = 0;
-        loop {
-            attempts += 1;
-            let error = match self.copy(&original, &path, &Expect::Nothing).await {
-                Err(error) if error.is_mismatch() && attempts < COPY_ATTEMPTS => error,
-                outcome => return Ok(Some((original, outcome?))),
-            };
-            match self.blocks.store.writer()?.written_at(&original.path).await? {
-                None => return Ok(None),
-                Some(latest) if latest.version.same_content(&original) => return Err(error),
-                Some(latest) => original = latest.version,
-            }
-        }
-    }
-
-    async fn copy_markers(&self, to: &str, moved: &Moved) -> origin::Result<()> {
-        for marker in &moved.markers {
-            let marker = moved_path(marker, &moved.from, to).unwrap_or_default();
-            self.mark(marker.strip_suffix('/').unwrap_or(&marker), None, "").await?;
-        }
-        if moved.markers.is_empty() && moved.copies.is_empty() {
-            self.mark(to, None, "").await?;
-        }
-        Ok(())
-    }
-
-    async fn delete(&self, version: &Version) -> origin::Result<()> {
+    pub(super) async fn delete(&self, version: &Version) -> origin::Result<()> {
         let outcome = self.blocks.store.writer()?.delete(version).await;
         match &outcome {
             Ok(()) => tokio::task::block_in_place(|| self.blocks.forget(version)),
@@ -336,10 +250,5 @@ impl Tree {
 pub struct Request {
     /// The same when it is resent.
     pub id: u64,
-    pub is_resent: bool,
     pub may_replace: bool,
-}
-
-fn is_marker(object: &Version) -> bool {
-    object.path.ends_with('/') && object.size == 0
 }

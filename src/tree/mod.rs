@@ -5,6 +5,7 @@ mod draft;
 mod drafts;
 mod early;
 pub mod failed;
+mod folder_moves;
 mod folders;
 mod growth;
 mod lease;
@@ -40,7 +41,7 @@ pub use names::{Found, Timed};
 pub use readers::{Readers, Reading};
 pub use state::Stage;
 use state::{ReleasedRecord, State};
-pub use writes::Edit;
+pub use writes::{Edit, Position};
 
 #[derive(Debug)]
 pub enum Error {

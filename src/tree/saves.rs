@@ -174,11 +174,31 @@ impl Tree {
 
     /// Makes `version`, which holds the bytes of `edition`, a draft's base and gives the draft its path.
     pub(super) fn settle(&self, draft: &Arc<Draft>, version: &Version, edition: u64) {
-        let before = draft.state();
+        let has_moved = draft.path() != version.path;
         self.drafts.relocate(draft, |state| state.publish(version.clone(), edition));
-        if before.path != version.path || matches!(before.stage, Stage::Failed(_)) {
+        if has_moved || self.staging.is_labelled_as_failed(draft.id) {
             self.staging.relabel_as_open(draft.id, &version.path);
         }
+    }
+
+    /// Finds out whether an upload whose answer was lost has become a draft's base, before its name is changed.
+    pub(super) async fn reconcile(&self, draft: &Draft) -> Result<()> {
+        let state = draft.state();
+        if !state.may_have_landed || !state.awaits_upload() {
+            return Ok(());
+        }
+        let written = match self.blocks.store.writer()?.written_at(&state.path).await {
+            Err(error) if !error.may_pass() => None,
+            outcome => outcome?,
+        };
+        let lineage = self.lineage(draft.id);
+        if let Some(ours) =
+            written.filter(|found| found.token.as_ref().is_some_and(|token| token.starts_with(&lineage)))
+        {
+            draft.body.lock().unchanged_to = 0;
+            draft.update(|state| state.base = Expect::Version(ours.version));
+        }
+        Ok(())
     }
 
     /// Notes an object that we have put in place of `replaced`.

@@ -150,6 +150,10 @@ impl Staging {
         let _ = self.label(draft, path, reason, is_partial).write();
     }
 
+    pub fn is_labelled_as_failed(&self, draft: u64) -> bool {
+        self.account.lock().drafts.get(&draft).is_some_and(|share| share.failed_for.is_some())
+    }
+
     pub fn relabel_as_open(&self, draft: u64, path: &str) {
         self.account.lock().drafts.entry(draft).or_default().failed_for = None;
         let _ = self.label(draft, path, WHILE_OPEN, false).write();

@@ -17,6 +17,8 @@ pub struct State {
     pub edition: u64,
     /// Whether an upload of this edition has been tried, and so may have landed.
     was_attempted: bool,
+    /// Some upload has been tried since `base` was last known to be what the bucket holds.
+    pub may_have_landed: bool,
     pub growth: Growth,
 }
 
@@ -30,7 +32,7 @@ pub enum Stage {
     Unsaved,
     /// Its bytes are exactly its base's.
     Saved,
-    /// An upload failed. Only fsync and rename try again, unless it is a log.
+    /// An upload failed. Until it changes, only fsync and rename try again, unless it is a log.
     Failed(String),
     /// It was saved, and the path has gone on to other bytes.
     Superseded,
@@ -72,6 +74,7 @@ impl State {
             stage: Stage::Opening { copies },
             edition: 0,
             was_attempted: false,
+            may_have_landed: false,
             growth,
         }
     }
@@ -103,7 +106,7 @@ impl State {
             self.was_attempted = false;
         }
         match self.stage {
-            Stage::Saved => self.stage = Stage::Unsaved,
+            Stage::Saved | Stage::Failed(_) => self.stage = Stage::Unsaved,
             Stage::Superseded => self.stage = Stage::Kept(Failure::Conflict),
             _ => {}
         }
@@ -111,12 +114,14 @@ impl State {
 
     pub fn attempt(&mut self) {
         self.was_attempted = true;
+        self.may_have_landed = true;
     }
 
     /// The bytes of `edition` have become `version`, whose path is the draft's from now on.
     pub fn publish(&mut self, version: Version, edition: u64) {
         self.path = version.path.clone();
         self.base = Expect::Version(version);
+        self.may_have_landed = false;
         self.growth.note_published();
         if self.is_on_path() {
             self.stage = if self.edition == edition { Stage::Saved } else { Stage::Unsaved };
@@ -216,7 +221,16 @@ impl From<ReleasedRecord> for State {
             ReleasedFate::Finished => Stage::Ended { is_kept: record.keep },
         };
         let ReleasedRecord { id, path, base, edition, attempted, .. } = record;
-        Self { id, path, base, stage, edition, was_attempted: attempted, growth: Growth::default() }
+        Self {
+            id,
+            path,
+            base,
+            stage,
+            edition,
+            was_attempted: attempted,
+            may_have_landed: attempted,
+            growth: Growth::default(),
+        }
     }
 }
 

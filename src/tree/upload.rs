@@ -35,7 +35,7 @@ pub(super) struct Content<'a> {
 
 impl Tree {
     pub(super) async fn copy(&self, from: &Version, to: &str, expect: &Expect) -> Result<Version> {
-        let token = hex::encode(Md5::digest(format!("{}\0{}", from.path, from.tag())));
+        let token = copy_lineage(&from.path) + &hex::encode(Md5::digest(from.tag()));
         let content = Content {
             file: None,
             size: from.size,
@@ -119,6 +119,11 @@ impl Tree {
         let parts = parts.buffer_unordered(self.uplink.parts_at_once).try_collect().await?;
         upload.complete(target, parts, size).await
     }
+}
+
+/// What the tokens of all copies of the objects at `path` begin with.
+pub(super) fn copy_lineage(path: &str) -> String {
+    format!("{}-", hex::encode(Md5::digest(path)))
 }
 
 async fn send_part(upload: &Multipart, index: u64, content: &Content<'_>, early: Option<EarlyPart>) -> Result<Part> {

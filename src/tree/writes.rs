@@ -22,9 +22,16 @@ const EVICTION_STEP: u64 = 256 * BLOCK_SIZE;
 
 #[derive(Clone, Copy)]
 pub enum Edit<'a> {
-    /// At an offset, or with none at the end.
-    Write(Option<u64>, &'a [u8]),
+    Write(Position, &'a [u8]),
     Resize(u64),
+}
+
+#[derive(Clone, Copy)]
+pub enum Position {
+    At(u64),
+    End,
+    /// A predecessor may have made this write already, or a part of it.
+    AgainAt(u64),
 }
 
 impl Tree {
@@ -94,8 +101,8 @@ impl Tree {
             Err(error) => return Some(Err(error.into())),
         };
         let (start, end) = match edit {
-            Edit::Write(offset, data) => {
-                let start = offset.unwrap_or(size);
+            Edit::Write(Position::End, data) => (size, size + data.len() as u64),
+            Edit::Write(Position::At(start) | Position::AgainAt(start), data) => {
                 (start, start.saturating_add(data.len() as u64))
             }
             Edit::Resize(new_size) if new_size == size => return Some(Ok(())),
@@ -119,6 +126,9 @@ impl Tree {
         let state = draft.update(|state| {
             state.change();
             match edit {
+                Edit::Write(Position::AgainAt(_), data) => {
+                    state.growth.note_write((bytes.start..=bytes.end).contains(&size), data)
+                }
                 Edit::Write(_, data) => state.growth.note_write(bytes.start == size, data),
                 Edit::Resize(size) => state.growth.note_resize(size, state.base.version().map_or(0, |base| base.size)),
             }

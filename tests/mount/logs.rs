@@ -58,3 +58,16 @@ fn a_log_whose_upload_failed_is_tried_again_at_its_close() {
     site.wait_until_saved();
     assert!(site.s3.get("a.log").unwrap() == "one two" && site.status().failed_saves.is_empty());
 }
+
+#[test]
+fn a_log_stays_one_through_kills_of_the_serving_process() {
+    let site = Site::writable(&[]);
+    let mut writer = site.shell("exec > a.log; n=0; while echo $n; do n=$((n+1)); done").spawn().unwrap();
+    for _ in 0..30 {
+        std::thread::sleep(std::time::Duration::from_millis(20));
+        crate::restarts::kill_server(&site);
+    }
+    writer.kill().and_then(|()| writer.wait()).unwrap();
+    let log = text(&site.s3.get("a.log").unwrap());
+    assert!(log.len() > 99 && log.lines().enumerate().all(|(number, line)| line == number.to_string()));
+}

@@ -154,7 +154,54 @@ fn a_rename_or_an_edit_keeps_headers_metadata_and_tags() {
         assert!(site.shell("echo y >> e/b").status().unwrap().success());
         site.wait_until_saved();
         assert!(site.s3.get("e/b").unwrap().ends_with(b"x\ny\n") && properties("e/b").len() == wanted.len() - 1);
+        site.s3.state().bucket.put("e/c", random(2, size).into(), wanted.clone());
+        fs::rename(site.path("e/c"), site.path("e/d")).unwrap();
+        assert_eq!(properties("e/d").len(), wanted.len() - 1);
         site.s3.quirks().denies_tagging = false;
         fs::remove_dir_all(site.path("e")).unwrap();
+    }
+}
+
+#[test]
+fn a_resent_folder_rename_copies_what_the_folder_holds_by_then() {
+    let site = Site::writable(&[]);
+    for key in ["d/a", "d/b", "d/z"] {
+        site.s3.put(key, "old");
+    }
+    rename_meets(&site, ["d", "e"], Fault::Silence, is_copy_of_z, || {
+        eventually("two copied", || site.s3.get("e/a").is_some() && site.s3.get("e/b").is_some());
+        site.s3.put("d/a", "new");
+        site.s3.state().bucket.delete("d/b");
+        kill_server(&site);
+    });
+    assert_eq!(contents(&site), pairs([("e/a", "new"), ("e/z", "old")]));
+}
+
+#[test]
+fn a_resent_rename_still_refuses_a_folder_that_is_not_empty() {
+    let site = Site::writable(&[]);
+    site.s3.put("d/a", "a");
+    site.s3.put("e/b", "b");
+    let has_come = site.s3.fail_once(Fault::Silence, |request| request.parameter("max-keys") == Some("2"));
+    thread::scope(|scope| {
+        scope.spawn(|| assert_eq!(errno(fs::rename(site.path("d"), site.path("e"))), Some(Errno::ENOTEMPTY)));
+        has_come.recv().unwrap();
+        kill_server(&site);
+    });
+}
+
+#[test]
+fn an_upload_that_landed_unheard_follows_a_change_of_name() {
+    for (script, expected) in [("rm d/a", None), ("mv d/a d/b", Some("d/b")), ("mv d e", Some("e/a"))] {
+        let site = Site::writable(&[]);
+        site.s3.put("d/", "");
+        let mut file = File::create(site.path("d/a")).unwrap();
+        let mut faults = [Fault::NoAnswer, Fault::Status(403)].into_iter();
+        site.s3.fail(move |request| if request.method == "PUT" { faults.next() } else { None });
+        assert!(file.write_all(b"\0").and_then(|()| file.sync_all()).is_err() && site.s3.get("d/a").is_some());
+        file.write_all(b"more").unwrap();
+        assert!(site.shell(script).status().unwrap().success());
+        close(file).unwrap();
+        assert_eq!(contents(&site), Vec::from_iter(expected.map(|key| (key.to_owned(), "\0more".to_owned()))));
     }
 }

@@ -282,3 +282,17 @@ fn a_close_publishes_though_the_same_process_has_the_file_open_on_another_mount(
     save(site.path("a"), b"new").unwrap();
     assert_eq!(site.s3.get("a").unwrap(), "new");
 }
+
+#[test]
+fn writers_that_are_killed_before_they_write_publish_no_empty_file() {
+    let site = writable();
+    site.s3.put("a.pt", "whole");
+    site.shell("exec 3> a.pt 4> a.pt 5> new.pt 6> new.pt; kill -9 $$").status().unwrap();
+    site.wait_until_saved();
+    let mut file = File::create(site.path("b.pt")).unwrap();
+    file.write_all(b"whole").and_then(|()| file.sync_all()).unwrap();
+    site.shell("exec 3> b.pt; kill -9 $$").status().unwrap();
+    assert!(close(file).is_err());
+    assert_eq!(site.s3.keys(), ["a.pt", "b.pt"]);
+    assert!(site.s3.get("a.pt").unwrap() == "whole" && site.s3.get("b.pt").unwrap() == "whole");
+}

@@ -54,7 +54,8 @@ impl Manner {
     /// The next manner to try after a refusal.
     fn lessened(self, error: &StoreError) -> Option<Self> {
         let blames = |word| error.message.to_lowercase().contains(word);
-        if self.has_tags && matches!(error.kind, ErrorKind::Denied | ErrorKind::Rejected) {
+        let is_about_tags = error.kind == ErrorKind::Denied || error.kind == ErrorKind::Rejected && blames("tagg");
+        if self.has_tags && is_about_tags {
             return Some(Self { has_tags: false, ..self });
         }
         if error.kind != ErrorKind::Rejected {

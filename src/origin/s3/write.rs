@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use aws_sdk_s3::primitives::ByteStream;
-use aws_sdk_s3::types::{CompletedMultipartUpload, CompletedPart, MetadataDirective};
+use aws_sdk_s3::types::{CompletedMultipartUpload, CompletedPart, MetadataDirective, TaggingDirective};
 use bytes::Bytes;
 use futures::stream;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -71,7 +71,8 @@ impl Writer for Writes<'_> {
     /// The store copies the tags itself.
     async fn copy(&self, from: &Version, target: Target<'_>) -> Result<Version> {
         let attempt = |manner: Manner| async move {
-            let request = creating!(self.s3, copy_object, target, manner)
+            let request = creating!(self.s3, copy_object, target, Manner::default())
+                .set_tagging_directive((!manner.has_tags).then_some(TaggingDirective::Replace))
                 .copy_source(self.copy_source(from))
                 .set_copy_source_if_match(quoted_etag(from))
                 .metadata_directive(MetadataDirective::Replace)
@@ -79,7 +80,7 @@ impl Writer for Writes<'_> {
                 .set_if_none_match(manner.if_none_match(target.expect));
             Ok(bare_etag(request.send().await?.copy_object_result().and_then(|result| result.e_tag())))
         };
-        self.assemble(target, from.size, attempt).await
+        self.assemble(target, from.size, true, attempt).await
     }
 
     /// Each part's checksum is checked, but none is declared for the whole: some stores then report one in a form
@@ -116,7 +117,7 @@ impl Writer for Writes<'_> {
                 .multipart_upload(receipts.clone());
             Ok(bare_etag(request.send().await?.e_tag()))
         };
-        self.assemble(target, size, attempt).await
+        self.assemble(target, size, false, attempt).await
     }
 
     async fn abort(&self, path: &str, upload: &str) {
@@ -140,6 +141,8 @@ impl Writer for Writes<'_> {
             }
             let condition = quoted_etag(version).filter(|_| !no_conditions.load(Relaxed));
             let error = match self.delete_object(&version.path, condition.clone()).await {
+                // Another request is at work on the key.
+                Err(error) if error.status == 409 => return Err(StoreError::new(ErrorKind::Transient, error.message)),
                 Err(error) if condition.is_some() && matches!(error.kind, ErrorKind::Rejected | ErrorKind::Changed) => {
                     error
                 }
@@ -163,7 +166,13 @@ impl Writer for Writes<'_> {
 
 impl Writes<'_> {
     /// `attempt` returns the new object's ETag.
-    async fn assemble<F>(&self, target: Target<'_>, size: u64, attempt: impl Fn(Manner) -> F) -> Result<Version>
+    async fn assemble<F>(
+        &self,
+        target: Target<'_>,
+        size: u64,
+        has_tags: bool,
+        attempt: impl Fn(Manner) -> F,
+    ) -> Result<Version>
     where
         F: Future<Output = Result<String>>,
     {
@@ -173,7 +182,7 @@ impl Writes<'_> {
             let ours = written.filter(|found| found.token.as_deref() == Some(target.token) && is_new(found));
             Ok(ours.map(|found| found.version.etag))
         };
-        let wanted = Manner { has_conditions: target.expect.is_some(), ..Manner::default() };
+        let wanted = Manner { has_conditions: target.expect.is_some(), has_crc: false, has_tags };
         let attempt = &attempt;
         let request = |manner| self.store.await_assembly(move || attempt(manner), landed);
         let etag = self.s3.quirks.negotiate(wanted, request).await?;

@@ -294,6 +294,10 @@ impl Bucket {
             None => {
                 let source = request.header("x-amz-copy-source").and_then(|source| self.objects.get(&key_of(source)));
                 let tags = source.and_then(|source| source.properties.get("x-amz-tagging"));
+                let tags = tags.filter(|_| request.header("x-amz-tagging-directive") != Some("REPLACE"));
+                if self.quirks.denies_tagging && tags.is_some() {
+                    return Err(Response::error(403, "AccessDenied"));
+                }
                 properties.extend(tags.map(|tags| ("x-amz-tagging".to_owned(), tags.clone())));
                 (self.put(&request.key, self.content(request)?, properties), "CopyObjectResult")
             }

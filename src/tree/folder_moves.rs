@@ -1,0 +1,147 @@
+//! Copying a folder for a rename.
+
+use futures::stream::{self, StreamExt};
+use parking_lot::Mutex;
+
+use super::changes::{Moved, OBJECTS_AT_ONCE, Step};
+use super::upload::copy_lineage;
+use super::{Result, Tree};
+use crate::origin::{self, ErrorKind, Expect, StoreError, Version};
+use crate::text::{join_path, moved_path, split_path};
+
+const MAX_RENAMED_OBJECTS: usize = 100_000;
+/// How often the copy follows an object that someone else keeps replacing.
+const COPY_ATTEMPTS: usize = 4;
+
+impl Tree {
+    /// Copies everything before anything is deleted. If that fails, the copies are taken back.
+    pub(super) async fn copy_folder(&self, request: u64, from: &str, to: &str, earlier: Option<Step>) -> Result<Moved> {
+        for draft in self.drafts.below(from, usize::MAX) {
+            self.reconcile(&draft).await?;
+        }
+        if let Some(Step::Checked) = earlier {
+            self.remove_earlier_copies(from, to).await?;
+        }
+        let was_copied = matches!(earlier, Some(Step::CopiedFolder));
+        let (markers, objects): (Vec<_>, Vec<_>) = self.objects_below(from).await?.into_iter().partition(is_marker);
+        let markers = markers.into_iter().map(|marker| marker.path).collect();
+        let mut moved = Moved { from: from.to_owned(), markers, is_folder: true, ..Moved::default() };
+        let mut outcome = self.copy_objects(objects, to, was_copied, &mut moved).await;
+        if outcome.is_ok() {
+            outcome = self.copy_markers(to, &moved).await;
+        }
+        self.listings.forget_below(to);
+        if let Err(error) = outcome {
+            for (_, copy) in moved.copies.values().filter(|_| !was_copied) {
+                if self.delete(copy).await.is_err_and(|error| error.may_pass()) {
+                    break;
+                }
+            }
+            self.listings.doubt(to);
+            return Err(error.into());
+        }
+        self.steps.put(request, Step::CopiedFolder);
+        for draft in self.drafts.below(from, usize::MAX) {
+            let Some(path) = moved_path(&draft.path(), from, to) else { continue };
+            let copy = draft.state().base.version().and_then(|base| moved.copy_of(base));
+            draft.body.lock().early = Default::default();
+            self.staging.relabel_as_open(draft.id, &path);
+            self.drafts.relocate(&draft, |state| state.move_along(path, copy));
+        }
+        for folder in self.local_folders.within(from) {
+            self.local_folders.add(&moved_path(&folder, from, to).unwrap_or_default());
+            self.local_folders.remove(&folder);
+        }
+        for (original, copy) in moved.copies.values() {
+            tokio::task::block_in_place(|| self.blocks.share(original, copy));
+        }
+        self.listings.record(to, Some(super::Entry::Directory));
+        self.note_removed(from);
+        self.times.touch(split_path(to).0);
+        self.times.carry_over(from, to);
+        Ok(moved)
+    }
+
+    /// After a failure it starts no more copies, and lets those under way finish so that they can be taken back.
+    async fn copy_objects(
+        &self,
+        objects: Vec<Version>,
+        to: &str,
+        was_copied: bool,
+        moved: &mut Moved,
+    ) -> origin::Result<()> {
+        let failure = Mutex::new(None);
+        let from = moved.from.clone();
+        let copies = stream::iter(objects).take_while(|_| std::future::ready(failure.lock().is_none()));
+        let mut copies = copies.map(|object| self.copy_latest(object, &from, to)).buffer_unordered(OBJECTS_AT_ONCE);
+        while let Some(outcome) = copies.next().await {
+            match outcome {
+                Ok(pair) => moved.copies.extend(pair.map(|pair| (pair.0.path.clone(), pair))),
+                // The first try has copied it, and the copy has been saved over since.
+                Err(error) if was_copied && error.is_mismatch() => {}
+                Err(error) => *failure.lock() = Some(error),
+            }
+        }
+        failure.lock().take().map_or(Ok(()), Err)
+    }
+
+    /// Follows an object that was replaced after it was listed. Gives `None` if it was deleted.
+    async fn copy_latest(
+        &self,
+        mut original: Version,
+        from: &str,
+        to: &str,
+    ) -> origin::Result<Option<(Version, Version)>> {
+        let path = moved_path(&original.path, from, to).unwrap_or_default();
+        let mut attempts = 0;
+        loop {
+            attempts += 1;
+            let error = match self.copy(&original, &path, &Expect::Nothing).await {
+                Err(error) if error.is_mismatch() && attempts < COPY_ATTEMPTS => error,
+                outcome => return Ok(Some((original, outcome?))),
+            };
+            match self.blocks.store.writer()?.written_at(&original.path).await? {
+                None => return Ok(None),
+                Some(latest) if latest.version.same_content(&original) => return Err(error),
+                Some(latest) => original = latest.version,
+            }
+        }
+    }
+
+    async fn copy_markers(&self, to: &str, moved: &Moved) -> origin::Result<()> {
+        for marker in &moved.markers {
+            let marker = moved_path(marker, &moved.from, to).unwrap_or_default();
+            self.mark(marker.strip_suffix('/').unwrap_or(&marker), None, "").await?;
+        }
+        if moved.markers.is_empty() && moved.copies.is_empty() {
+            self.mark(to, None, "").await?;
+        }
+        Ok(())
+    }
+
+    async fn objects_below(&self, folder: &str) -> origin::Result<Vec<Version>> {
+        let listed = self.blocks.store.list_all(&join_path(folder, ""), MAX_RENAMED_OBJECTS, self.patience).await?;
+        listed.ok_or_else(|| {
+            StoreError::new(ErrorKind::Rejected, "a directory of over 100,000 objects cannot be renamed")
+        })
+    }
+
+    /// Removes what a predecessor had copied, since the originals may have changed while no lease was held.
+    async fn remove_earlier_copies(&self, from: &str, to: &str) -> origin::Result<()> {
+        let remove = |object: Version| async move {
+            let lineage = copy_lineage(&moved_path(&object.path, to, from).unwrap_or_default());
+            match self.blocks.store.writer()?.written_at(&object.path).await? {
+                Some(found) if found.token.as_ref().is_some_and(|token| token.starts_with(&lineage)) => {
+                    self.delete(&found.version).await
+                }
+                _ => Ok(()),
+            }
+        };
+        let removals = stream::iter(self.objects_below(to).await?).map(remove).buffer_unordered(OBJECTS_AT_ONCE);
+        removals.collect::<Vec<_>>().await.into_iter().collect()
+    }
+}
+
+fn is_marker(object: &Version) -> bool {
+    object.path.ends_with('/') && object.size == 0
+}
