@@ -31,9 +31,9 @@ fn run(seed: u64) {
     let first = Site::writable(&[]);
     let second = first.second_node();
     let (nodes, s3) = ([&first, &second], &first.s3);
-    s3.quirks().versioned = seed % 2 == 0;
+    s3.quirks().versioned = seed.is_multiple_of(2);
     s3.state().bucket.history = Some(Vec::new());
-    let contended = contended::Names::new(s3, seed % 2 == 0);
+    let contended = contended::Names::new(s3, seed.is_multiple_of(2));
     let moving = moving::Folders::new(s3);
     s3.fail(troubles(seed));
     let are_done = AtomicBool::new(false);

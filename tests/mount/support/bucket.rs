@@ -20,6 +20,8 @@ pub struct Object {
 
 /// The headers that an object keeps, its tags among them.
 pub type Properties = BTreeMap<String, String>;
+/// Each part's ETag and bytes, by number.
+type Parts = BTreeMap<u32, (String, Bytes)>;
 
 /// A change to the bucket.
 pub struct Event {
@@ -62,7 +64,7 @@ pub struct Bucket {
     pub quirks: Quirks,
     pub objects: BTreeMap<String, Object>,
     old_versions: Vec<(String, Object)>,
-    pub uploads: HashMap<String, (Properties, BTreeMap<u32, (String, Bytes)>)>,
+    pub uploads: HashMap<String, (Properties, Parts)>,
     /// Kept once it is set.
     pub history: Option<Vec<Event>>,
     serial: u64,
