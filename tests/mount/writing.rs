@@ -255,9 +255,10 @@ fn opening_a_large_object_to_edit_it_can_be_interrupted() {
     let site = writable();
     let old = site.s3.put("a", random(1, 20 * MIB));
     site.s3.fail(|request| request.header("range").map(|_| Fault::Stall));
-    let mut editor = site.shell("echo x >> a").spawn().unwrap();
+    let mut editor = site.shell("trap 'exit 1' TERM; echo x >> a").spawn().unwrap();
     eventually("the copy begun", || site.s3.count(|request| request.header("range").is_some()) > 0);
-    signal(editor.id(), nix::sys::signal::SIGINT);
+    // A background job inherits that SIGINT is ignored, and so would the editor.
+    signal(editor.id(), nix::sys::signal::SIGTERM);
     eventually("the editor ended", || editor.try_wait().unwrap().is_some());
     site.s3.heal();
     assert!(site.status().failed_saves.is_empty() && fs::read(site.path("a")).unwrap() == old);

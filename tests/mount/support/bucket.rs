@@ -31,7 +31,7 @@ pub struct Event {
     pub new: Option<Bytes>,
 }
 
-const KEPT_HEADERS: [&str; 5] = ["content-type", "content-encoding", "cache-control", "x-amz-meta-", "x-amz-tagging"];
+const KEPT_HEADERS: [&str; 4] = ["content-type", "content-encoding", "cache-control", "x-amz-tagging"];
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Etags {
@@ -247,7 +247,7 @@ impl Bucket {
         if self.quirks.denies_tagging && request.header("x-amz-tagging").is_some() {
             return Err(Response::error(403, "AccessDenied"));
         }
-        let is_kept = |(name, _): &(String, String)| KEPT_HEADERS.iter().any(|start| name.starts_with(start));
+        let is_kept = |(name, _): &(String, String)| KEPT_HEADERS.contains(&&**name) || name.starts_with("x-amz-meta-");
         let mut properties: Properties = request.headers.clone().into_iter().filter(is_kept).collect();
         let id = request.parameter("uploadId");
         if request.parameter("uploads").is_some() {
