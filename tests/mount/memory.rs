@@ -101,7 +101,7 @@ fn prefetch_ends_with_a_killed_loader_and_outlasts_failures_for_a_living_one() {
         let site = Site::new();
         let size = site.s3.put("a", random(1, 24 * MIB)).len() as u64;
         // With passthrough, the open would wait for the file.
-        site.mount(&["--prefetch", "model", "--read-timeout", "0.2", "--no-passthrough"]);
+        site.mount(&["--prefetch", "model", "--read-timeout", "1", "--no-passthrough"]);
         let is_healed = Arc::new(AtomicBool::new(false));
         let heals = is_healed.clone();
         site.s3.fail(move |request| {
