@@ -16,6 +16,7 @@ pub mod logging;
 pub mod memory;
 pub mod options;
 pub mod origin;
+pub mod records;
 pub mod status;
 pub mod sys;
 pub mod text;

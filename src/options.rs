@@ -105,6 +105,9 @@ pub struct MountOptions {
     /// What to fetch ahead of the loader
     #[arg(long, value_enum, default_value_t, help_heading = "Reading")]
     pub prefetch: intent::Mode,
+    /// Cache the model at the mount's root from the start, in the background
+    #[arg(long, conflicts_with = "offline", help_heading = "Reading")]
+    pub warm: bool,
     /// How long listings are believed: seconds, `indefinite` or `minimal` [default: 60, or `minimal` on a mount that
     /// allows changes]
     #[arg(long, value_name = "SECONDS", value_parser = parse_ttl, help_heading = "Reading")]
@@ -250,6 +253,7 @@ impl MountOptions {
             metadata_ttl: self.metadata_ttl.unwrap_or(rights.metadata_ttl()),
             read_timeout: self.read_timeout,
             prefetch: self.prefetch,
+            warm: self.warm,
             memory_target: self.memory_target,
             most_borrowed: self.max_borrowed_memory,
             loader_copies: self.loader_copies,

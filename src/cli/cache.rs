@@ -1,5 +1,6 @@
 //! `weightfs cache`.
 
+use std::collections::HashMap;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
@@ -51,7 +52,7 @@ enum Action {
     Prune,
     /// Check every block against its checksums, and forget the bad ones
     Verify,
-    /// Exempt the objects from eviction
+    /// Exempt the newest version of each object from eviction, in place of earlier ones
     Pin,
     /// Let the objects be evicted again
     Unpin,
@@ -96,9 +97,19 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
         "nothing of it is cached; use `weightfs warm --pin`"
     );
     cache.trim(u64::MAX);
+    let mut newest = HashMap::new();
+    for (label, entry) in &entries {
+        let known =
+            newest.entry((label.endpoint.clone(), label.key.clone())).or_insert((label.modified, entry.last_used));
+        *known = (label.modified, entry.last_used).max(*known);
+    }
     let mut rows = Vec::new();
     for (label, entry) in entries {
-        rows.extend(act(arguments, &cache, &label, entry).with_context(|| format!("cannot process {}", label.url()))?);
+        let is_newest = newest[&(label.endpoint.clone(), label.key.clone())] == (label.modified, entry.last_used);
+        rows.extend(
+            act(arguments, &cache, &label, entry, is_newest)
+                .with_context(|| format!("cannot process {}", label.url()))?,
+        );
     }
     let (usage, bad_blocks) = (cache.usage(), rows.iter().filter_map(|row| row.bad_blocks).sum::<u64>());
     if arguments.json {
@@ -158,7 +169,13 @@ fn is_unused_for(days: Option<u32>, last_used: SystemTime) -> bool {
 }
 
 /// Returns `None` for an object that the action passes over, or that was evicted meanwhile.
-fn act(arguments: &Arguments, cache: &Cache, label: &Label, mut entry: Entry) -> Result<Option<Row>, Error> {
+fn act(
+    arguments: &Arguments,
+    cache: &Cache,
+    label: &Label,
+    mut entry: Entry,
+    is_newest: bool,
+) -> Result<Option<Row>, Error> {
     let outcome = match arguments.action {
         Action::List => Ok(None),
         Action::Prune => {
@@ -168,7 +185,7 @@ fn act(arguments: &Arguments, cache: &Cache, label: &Label, mut entry: Entry) ->
         }
         Action::Verify => cache.existing(&entry.name, entry.size).and_then(|object| object.verify()).map(Some),
         Action::Pin | Action::Unpin => {
-            entry.pinned = arguments.action == Action::Pin;
+            entry.pinned = arguments.action == Action::Pin && is_newest;
             cache.set_pinned(&entry.name, entry.size, entry.pinned).map(|()| None)
         }
     };

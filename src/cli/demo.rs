@@ -66,9 +66,10 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     }
     let files =
         server::scan(&model).with_context(|| format!("cannot serve {model:?}; give --from a model's folder"))?;
-    let paths: Vec<&str> = files.keys().map(String::as_str).collect();
-    let chosen =
-        paths.iter().zip(format::choose_weights(&paths)).filter(|(path, chosen)| *chosen && format::is_weights(path));
+    let size_of = |path: &str| model.join(path).metadata().map_or(0, |file| file.len());
+    let sizes: Vec<(&str, u64)> = files.keys().map(|path| (path.as_str(), size_of(path))).collect();
+    let paths = sizes.iter().map(|(path, _)| path);
+    let chosen = paths.zip(format::choose_weights(&sizes)).filter(|(path, chosen)| *chosen && format::is_weights(path));
     let expected: Vec<Expected> = chosen.map(|(path, _)| Expected::read(&model, path)).collect::<Result<_, _>>()?;
     ensure!(!expected.is_empty(), "{model:?} holds no weight files; give --from a model's folder");
     let total: u64 = expected.iter().map(|file| file.size).sum();

@@ -1,6 +1,6 @@
 //! `weightfs inspect`.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
@@ -10,8 +10,9 @@ use serde::Serialize;
 use super::output::{self, percent};
 use super::target::{Target, run_async};
 use crate::blocks::Blocks;
-use crate::format::{self, Format, Unparsed};
-use crate::intent::{header, warm};
+use crate::format::{self, Format};
+use crate::intent::examine::{Contents, Finding, HEADERS_AT_ONCE, Problem};
+use crate::intent::selection::files_of;
 use crate::options::{CacheOptions, StoreOptions};
 use crate::origin::Version;
 use crate::text::{printable, size};
@@ -63,12 +64,6 @@ struct Tensor {
     bytes: u64,
 }
 
-#[derive(Serialize)]
-struct Problem {
-    path: String,
-    problem: String,
-}
-
 pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let mut target = Target::resolve(&arguments.target, &arguments.store, &arguments.cache)?;
     // A look at headers must not evict anybody's model, so it adds nothing to the cache.
@@ -86,63 +81,37 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
 
 async fn examine(target: &Target) -> anyhow::Result<Report> {
     let blocks = target.connect().await?;
-    let files = warm::files_of(&blocks, &target.path).await?;
-    let (mut expected, mut problems) = (BTreeSet::new(), Vec::new());
-    for file in &files {
-        expected.extend(format::shard_set(&file.path).map(|set| set.paths()).unwrap_or_default());
-        if format::is_index(&file.path) {
-            match header::read_index(&blocks.blob(file)).await? {
-                Ok(shards) => expected.extend(shards),
-                Err(reason) => problems.push(Problem { path: file.path.clone(), problem: reason.to_string() }),
-            }
-        }
-    }
-    let present: BTreeSet<&String> = files.iter().map(|file| &file.path).collect();
-    // An index for a format that was never uploaded is harmless beside one that was.
-    let extension = |path: &str| path.rsplit_once('.').map(|(_, extension)| extension.to_owned());
-    let formats: BTreeSet<_> =
-        present.iter().filter(|path| format::is_weights(path)).map(|path| extension(path)).collect();
-    let missing = expected
-        .iter()
-        .filter(|path| !present.contains(path) && (formats.is_empty() || formats.contains(&extension(path))));
-    problems.extend(
-        missing.map(|path| Problem { path: path.clone(), problem: "this shard is missing; upload it".to_owned() }),
-    );
-
-    let is_candidate = |file: &&Arc<Version>| {
-        let is_nameless = !crate::text::split_path(&file.path).1.contains('.') && file.size > 1 << 20;
-        format::is_weights(&file.path)
-            || expected.contains(&file.path)
-            || is_nameless
-            || file.path == target.path && !format::is_index(&file.path)
-    };
-    let reads: Vec<_> = files.iter().filter(is_candidate).map(|file| read_shard(&blocks, file)).collect();
+    let files = files_of(&blocks, &target.path).await?;
+    let mut contents = Contents::read(&blocks, &target.path, &files).await?;
+    let mut problems = std::mem::take(&mut contents.bad_indexes);
+    problems.append(&mut contents.missing);
+    let reads: Vec<_> = files.iter().map(|file| read_shard(&blocks, &contents, file)).collect();
     let mut shards = Vec::new();
-    for (shard, problem) in stream::iter(reads).buffered(32).collect::<Vec<_>>().await {
-        problems.extend(problem.map(|problem| Problem { path: shard.path.clone(), problem }));
+    for (shard, problem) in
+        stream::iter(reads).buffered(HEADERS_AT_ONCE).collect::<Vec<_>>().await.into_iter().flatten()
+    {
+        problems.extend(problem);
         shards.push(shard);
     }
     ensure!(!shards.is_empty() || !problems.is_empty(), "it holds no weight files");
     Ok(Report { target: target.url(), shards, problems })
 }
 
-async fn read_shard(blocks: &Arc<Blocks>, file: &Arc<Version>) -> (Shard, Option<String>) {
+async fn read_shard(
+    blocks: &Arc<Blocks>,
+    contents: &Contents,
+    file: &Arc<Version>,
+) -> Option<(Shard, Option<Problem>)> {
     let (blob, mut tensors) = (blocks.blob(file), Vec::new());
     let cached_bytes = blob.cached_bytes();
     let mut collect = |format::Tensor { name, dtype, shape, bytes }: format::Tensor<'_>| {
         let (name, dtype, shape) = (name.to_owned(), dtype.to_owned(), shape.to_vec());
         tensors.push(Tensor { name, dtype, shape, offset: bytes.start, bytes: bytes.end - bytes.start });
     };
-    let must_parse = file.size == 0 || file.path.ends_with(".safetensors") || file.path.ends_with(".gguf");
-    let (format, problem) = match header::read_layout(&blob, &mut collect).await {
-        Ok(Ok(layout)) => (Some(layout.format), None),
-        Ok(Err(Unparsed::Unknown)) if !must_parse => (None, None),
-        Ok(Err(reason)) => (None, Some(reason.to_string())),
-        Err(error) => (None, Some(format!("unreadable: {error}"))),
-    };
+    let Finding { format, problem } = contents.look_into(&blob, &mut collect).await?;
     tensors.retain(|_| format.is_some());
     tensors.sort_by_key(|tensor| tensor.offset);
-    (Shard { path: file.path.clone(), format, bytes: file.size, cached_bytes, tensors }, problem)
+    Some((Shard { path: file.path.clone(), format, bytes: file.size, cached_bytes, tensors }, problem))
 }
 
 fn show(report: &Report, with_tensors: bool) {

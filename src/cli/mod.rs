@@ -13,6 +13,7 @@ mod fstab;
 mod inspect;
 mod mount;
 mod output;
+mod refresh;
 mod restart;
 mod status;
 mod target;
@@ -40,6 +41,7 @@ enum Command {
     Unmount(unmount::Arguments),
     Status(status::Arguments),
     Restart(restart::Arguments),
+    Refresh(refresh::Arguments),
     Warm(warm::Arguments),
     Inspect(inspect::Arguments),
     Cache(cache::Arguments),
@@ -90,6 +92,7 @@ fn run(mut arguments: Vec<OsString>) -> anyhow::Result<()> {
         Command::Unmount(arguments) => unmount::run(&arguments),
         Command::Status(arguments) => status::run(&arguments),
         Command::Restart(arguments) => restart::run(&arguments),
+        Command::Refresh(arguments) => refresh::run(&arguments),
         Command::Warm(arguments) => warm::run(&arguments),
         Command::Inspect(arguments) => inspect::run(&arguments),
         Command::Cache(arguments) => cache::run(&arguments),

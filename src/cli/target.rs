@@ -24,14 +24,13 @@ impl Target {
             let (store, cache, read_timeout) = (store.resolve(source)?, cache.resolve()?, Duration::from_secs(120));
             (MountConfig { store, cache, read_timeout, ..MountConfig::default() }, String::new())
         } else {
-            let path = mounts::resolve(Path::new(text));
-            let mounted = mounts::containing(&path).context("give an s3:// URL or a path on a mount")?;
-            let inside = mounted.root.join(path.strip_prefix(&mounted.path)?);
+            let (mounted, inside) =
+                mounts::locate(Path::new(text)).context("give an s3:// URL or a path on a mount")?;
             let mut config = control::config(&mounted)?;
             // Another mount may have changed the cache's limit since.
             config.cache.limit =
                 Some(control::status(&mounted)?.cache.limit_bytes).filter(|_| config.cache.limit.is_some());
-            (config, inside.to_string_lossy().trim_matches('/').to_owned())
+            (config, inside)
         };
         let path = format!("{}{inside}", std::mem::take(&mut config.store.source.prefix));
         Ok(Self { config, path: path.trim_end_matches('/').to_owned() })

@@ -9,15 +9,20 @@ use anyhow::{Context, ensure};
 use globset::{Glob, GlobSet};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
+use weightfs_cache::Entry;
 
 use super::output::{self, percent};
+use super::refresh::refresh_everywhere;
 use super::target::{Target, run_async};
 use crate::blocks::{Blob, Blocks};
+use crate::intent::selection::{Filter, Selection};
 use crate::intent::warm;
 use crate::options::{CacheOptions, StoreOptions};
 use crate::text::{printable, rate, size};
 
-/// Cache models, and return when they are on the disk and would outlast a power cut
+const LEFT_OUT_NAMED: usize = 10;
+
+/// Cache models so that they will load offline, and return when they would outlast a power cut
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   weightfs warm s3://models/llama --pin
@@ -32,7 +37,7 @@ pub struct Arguments {
     /// Leave out the files that match
     #[arg(long, value_name = "GLOB")]
     exclude: Vec<Glob>,
-    /// Exempt the files from eviction
+    /// Exempt the files from eviction, in place of their earlier versions
     #[arg(long)]
     pin: bool,
     /// Print the result as JSON
@@ -52,66 +57,94 @@ struct Warmed {
     fetched_bytes: u64,
     seconds: f64,
     pinned: bool,
+    /// Other formats and variants of the same weights.
+    left_out: Vec<String>,
+}
+
+struct Job {
+    url: String,
+    blocks: Arc<Blocks>,
+    selection: Selection,
+    outdated_pins: Vec<Entry>,
+    /// The old version has to go before the new one can come.
+    is_room_tight: bool,
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let targets = arguments.targets.iter().map(|text| Target::resolve(text, &arguments.store, &arguments.cache));
     let targets: Vec<Target> = targets.collect::<anyhow::Result<_>>()?;
-    let (include, exclude, pin) = (GlobSet::new(&arguments.include)?, GlobSet::new(&arguments.exclude)?, arguments.pin);
-    let results = run_async(async move {
+    let filter = Filter { include: GlobSet::new(&arguments.include)?, exclude: GlobSet::new(&arguments.exclude)? };
+    let pin = arguments.pin;
+    let (results, targets) = run_async(async move {
         // Every blob stays open to the end, so that a later model cannot evict an earlier one.
-        let (mut chosen, mut results) = (Vec::<(&Target, _, Vec<Arc<Blob>>)>::new(), Vec::new());
+        let (mut jobs, mut results) = (Vec::<(&Target, Job)>::new(), Vec::new());
         for target in &targets {
-            let choose = async {
-                let blocks = target.connect().await?;
-                let blobs = choose(&blocks, &target.path, &include, &exclude).await?;
-                let sharing = chosen.iter().filter(|other| other.0.config.cache == target.config.cache);
-                warm::ensure_room(
-                    &blocks,
-                    &sharing.flat_map(|other| &other.2).chain(&blobs).cloned().collect::<Vec<_>>(),
-                )?;
-                anyhow::Ok((target, blocks, blobs))
-            };
-            let choice = choose.await.with_context(|| format!("cannot warm {}", target.url()))?;
-            chosen.push(choice);
+            let sharing = jobs.iter().filter(|(other, _)| other.config.cache == target.config.cache);
+            let sharing: Vec<&Job> = sharing.map(|(_, job)| job).collect();
+            let job = prepare(target, filter.clone(), pin, &sharing).await;
+            jobs.push((target, job.with_context(|| format!("cannot warm {}", target.url()))?));
         }
-        for (target, blocks, blobs) in &chosen {
-            target.config.cache.share_limit(&blocks.cache);
-            results.push(
-                fill(target.url(), blocks, blobs, pin)
-                    .await
-                    .with_context(|| format!("cannot warm {}", target.url()))?,
-            );
+        for (target, job) in &jobs {
+            target.config.cache.share_limit(&job.blocks.cache);
+            results.push(carry_out(target, job, pin).await.with_context(|| format!("cannot warm {}", job.url))?);
         }
-        Ok(results)
+        drop(jobs);
+        Ok((results, targets))
     })?;
+    refresh_everywhere(&targets);
     if arguments.json {
         return output::json(&results);
     }
-    for Warmed { target, files, bytes, fetched_bytes, seconds, .. } in results {
+    for Warmed { target, files, bytes, fetched_bytes, seconds, left_out, .. } in results {
         let (target, count) = (printable(&target), files.len());
         say!("{target}: {count} files, {} cached, {} fetched in {seconds:.1} s", size(bytes), size(fetched_bytes));
+        for path in left_out.iter().take(LEFT_OUT_NAMED) {
+            say!("  left out, as another format or variant: {}", printable(path));
+        }
+        if left_out.len() > LEFT_OUT_NAMED {
+            say!("  and {} more, which --json lists", left_out.len() - LEFT_OUT_NAMED);
+        }
     }
     Ok(())
 }
 
-async fn choose(
-    blocks: &Arc<Blocks>,
-    path: &str,
-    include: &GlobSet,
-    exclude: &GlobSet,
-) -> anyhow::Result<Vec<Arc<Blob>>> {
-    let mut files = warm::files_of(blocks, path).await?;
-    files.retain(|version| {
-        let name = warm::relative(path, version);
-        !exclude.is_match(name) && (include.is_empty() || include.is_match(name))
-    });
-    let files = if include.is_empty() { warm::without_duplicates(path, files) } else { files };
-    ensure!(!files.is_empty(), "no file is left by --include and --exclude");
-    Ok(files.iter().map(|version| blocks.blob(version)).collect())
+/// Does everything that can refuse a target before any is filled. `sharing` are the jobs that use the same cache.
+async fn prepare(target: &Target, filter: Filter, pin: bool, sharing: &[&Job]) -> anyhow::Result<Job> {
+    let blocks = target.connect().await?;
+    let selection = Selection::new(&blocks, &target.path, filter).await?;
+    ensure!(!selection.blobs.is_empty(), "no file is left by --include and --exclude");
+    let outdated_pins = if pin { warm::outdated_pins(&blocks, &selection) } else { Vec::new() };
+    let blobs: Vec<_> = sharing.iter().flat_map(|job| &job.selection.blobs).chain(&selection.blobs).cloned().collect();
+    let released: Vec<_> = sharing.iter().flat_map(|job| &job.outdated_pins).chain(&outdated_pins).cloned().collect();
+    warm::ensure_room(&blocks, &blobs, &released)?;
+    let is_room_tight = !released.is_empty() && warm::ensure_room(&blocks, &blobs, &[]).is_err();
+    selection.ensure_sound(&blocks).await?;
+    Ok(Job { url: target.url(), blocks, selection, outdated_pins, is_room_tight })
 }
 
-async fn fill(target: String, blocks: &Blocks, blobs: &[Arc<Blob>], pin: bool) -> anyhow::Result<Warmed> {
+async fn carry_out(target: &Target, job: &Job, pin: bool) -> anyhow::Result<Warmed> {
+    let (Job { blocks, selection, outdated_pins, .. }, start) = (job, Instant::now());
+    if job.is_room_tight {
+        warm::release(blocks, outdated_pins)?;
+    }
+    fill(blocks, &selection.blobs).await?;
+    if pin {
+        selection.blobs.iter().try_for_each(|blob| blob.set_pinned(true))?;
+    }
+    warm::record(&target.config.cache.directory, blocks, selection)?;
+    warm::release(blocks, outdated_pins)?;
+    Ok(Warmed {
+        target: job.url.clone(),
+        files: selection.blobs.iter().map(|blob| blob.version.path.clone()).collect(),
+        bytes: selection.blobs.iter().map(|blob| blob.size()).sum(),
+        fetched_bytes: blocks.store.link.bytes.load(Ordering::Relaxed),
+        seconds: start.elapsed().as_secs_f64(),
+        pinned: pin,
+        left_out: selection.left_out.iter().map(|version| version.path.clone()).collect(),
+    })
+}
+
+async fn fill(blocks: &Blocks, blobs: &[Arc<Blob>]) -> anyhow::Result<()> {
     let (start, bytes) = (Instant::now(), blobs.iter().map(|blob| blob.size()).sum());
     let fetched = || blocks.store.link.bytes.load(Ordering::Relaxed);
     let style = ProgressStyle::with_template(
@@ -136,8 +169,5 @@ async fn fill(target: String, blocks: &Blocks, blobs: &[Arc<Blob>], pin: bool) -
     };
     let filled = warm::fill(blobs, progress).await;
     bar.finish_and_clear();
-    filled?;
-    blobs.iter().filter(|_| pin).try_for_each(|blob| blob.set_pinned(true))?;
-    let files = blobs.iter().map(|blob| blob.version.path.clone()).collect();
-    Ok(Warmed { target, files, bytes, fetched_bytes: fetched(), seconds: start.elapsed().as_secs_f64(), pinned: pin })
+    filled
 }

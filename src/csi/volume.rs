@@ -153,7 +153,7 @@ pub fn config(request: &PublishRequest, policy: &Policy, credentials_file: &Path
     Ok(MountConfig {
         audience: Audience::Everyone,
         is_volume: true,
-        warm: switch("warm")?,
+        warm: switch("warm")? || config.warm,
         metadata_ttl: options.metadata_ttl.unwrap_or(config.rights.metadata_ttl()),
         most_staged: [config.most_staged, policy.most_staged].into_iter().flatten().min(),
         tenant: attribute("csi.storage.k8s.io/pod.namespace").map(str::to_owned),

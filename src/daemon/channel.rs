@@ -27,6 +27,10 @@ pub enum Order {
     /// Comes with a client's socket, for the answer.
     Status,
     Stop,
+    /// Comes with a client's socket, for the answer.
+    Refresh {
+        path: String,
+    },
 }
 
 #[derive(Serialize, Deserialize)]

@@ -16,6 +16,8 @@ use crate::config::MountConfig;
 use crate::status::Status;
 
 const CLIENT_PATIENCE: Duration = Duration::from_millis(500);
+/// Room for the longest key, with every byte escaped.
+const LONGEST_COMMAND: u64 = 8 << 10;
 
 fn address(device_number: &str) -> io::Result<SocketAddr> {
     SocketAddr::from_abstract_name(format!("weightfs/{device_number}"))
@@ -41,7 +43,7 @@ pub(super) fn accept(listener: &UnixListener) -> Option<(String, UnixStream)> {
     }
     client.set_read_timeout(Some(CLIENT_PATIENCE)).ok()?;
     let mut command = String::new();
-    BufReader::new((&client).take(64)).read_line(&mut command).ok()?;
+    BufReader::new((&client).take(LONGEST_COMMAND)).read_line(&mut command).ok()?;
     Some((command.trim().to_owned(), client))
 }
 
@@ -63,6 +65,17 @@ pub fn config(mounted: &Mounted) -> anyhow::Result<MountConfig> {
 /// Returns the new serving process's id.
 pub fn restart(mounted: &Mounted) -> anyhow::Result<u32> {
     ask(mounted, "restart", Duration::from_secs(90))
+}
+
+/// Returns for how long the kernel may go on believing what it was told before.
+pub fn refresh(mounted: &Mounted, inside: &str) -> anyhow::Result<Duration> {
+    let command = format!("refresh {}", serde_json::json!(inside));
+    ask(mounted, &command, Duration::from_secs(10)).with_context(|| format!("cannot refresh {:?}", mounted.path))
+}
+
+/// The path in a command that [`refresh`] has sent.
+pub(super) fn path_to_refresh(command: &str) -> Option<String> {
+    serde_json::from_str(command.strip_prefix("refresh ")?).ok()
 }
 
 pub fn supervisor_pid(mounted: &Mounted) -> Option<i32> {

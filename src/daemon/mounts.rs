@@ -35,6 +35,14 @@ pub fn containing(path: &Path) -> anyhow::Result<Mounted> {
         .with_context(|| format!("{path:?} is not on a weightfs mount; `weightfs status` lists them"))
 }
 
+/// The mount that a path is on, and the path as the mount's serving process knows it.
+pub fn locate(path: &Path) -> anyhow::Result<(Mounted, String)> {
+    let path = resolve(path);
+    let mounted = containing(&path)?;
+    let inside = mounted.root.join(path.strip_prefix(&mounted.path)?);
+    Ok((mounted, inside.to_string_lossy().trim_matches('/').to_owned()))
+}
+
 /// Makes a path absolute and free of symbolic links, without looking inside any weightfs mount.
 pub fn resolve(path: &Path) -> PathBuf {
     let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::os::unix::net::UnixListener;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
@@ -209,15 +209,23 @@ impl Supervisor {
 
     fn serve_client(&mut self) {
         let Some((command, client)) = self.listener.as_ref().and_then(control::accept) else { return };
+        if let Some(path) = control::path_to_refresh(&command) {
+            return self.pass_on(&Order::Refresh { path }, &client);
+        }
         match &*command {
-            "status" => {
-                self.worker.iter().for_each(|worker| drop(worker.channel.send(&Order::Status, &[client.as_fd()])))
-            }
+            "status" => self.pass_on(&Order::Status, &client),
             "config" => control::answer(&client, Ok(&self.config)),
             "restart" => control::answer(&client, self.restart().map_err(|error| format!("{error:#}"))),
             _ => {
                 control::answer(&client, Err::<(), _>("the mount's supervisor is too old for this command".to_owned()))
             }
+        }
+    }
+
+    /// The serving process answers the client itself.
+    fn pass_on(&self, order: &Order, client: &UnixStream) {
+        if let Some(worker) = &self.worker {
+            let _ = worker.channel.send(order, &[client.as_fd()]);
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -13,6 +14,7 @@ use super::control;
 use crate::blocks::Blocks;
 use crate::config::MountConfig;
 use crate::fuse::{Fs, Session};
+use crate::intent::selection::{Filter, Selection};
 use crate::intent::warm;
 use crate::journal::Journal;
 use crate::origin::Access;
@@ -73,7 +75,7 @@ fn serve(channel: &Arc<Channel>) -> anyhow::Result<()> {
         upkeep.adopt_orphans()
     })?;
     if config.warm {
-        runtime.spawn(warm_root(blocks));
+        runtime.spawn(warm_root(blocks, config.cache.directory.clone()));
     }
     let (fs, its_fs, channel) = (session.fs.clone(), session.fs.clone(), channel.clone());
     let orders = std::thread::Builder::new().name("orders".into());
@@ -102,17 +104,17 @@ async fn check(blocks: &Blocks, config: &MountConfig) -> anyhow::Result<Vec<Stri
     })
 }
 
-async fn warm_root(blocks: Arc<Blocks>) {
+async fn warm_root(blocks: Arc<Blocks>, cache_directory: PathBuf) {
     let warm = async {
-        let files = warm::without_duplicates("", warm::files_of(&blocks, "").await?);
-        let blobs: Vec<_> = files.iter().map(|version| blocks.blob(version)).collect();
-        tokio::task::block_in_place(|| warm::ensure_room(&blocks, &blobs))?;
+        let selection = Selection::new(&blocks, "", Filter::default()).await?;
+        tokio::task::block_in_place(|| warm::ensure_room(&blocks, &selection.blobs, &[]))?;
         // Proved now, the rights hold even if the store is down when the pod starts.
-        for blob in &blobs {
+        for blob in &selection.blobs {
             blob.prove().await?;
         }
-        warm::fill(&blobs, |_| ()).await?;
-        anyhow::Ok(())
+        warm::fill(&selection.blobs, |_| ()).await?;
+        selection.ensure_sound(&blocks).await?;
+        warm::record(&cache_directory, &blocks, &selection)
     };
     match warm.await {
         Ok(()) => tracing::info!(source = %blocks.store.config().source, "the model is cached"),
@@ -127,6 +129,12 @@ fn obey(channel: &Channel, fs: &Arc<Fs>, config: &MountConfig, restarts: u64) {
             Ok(Some((Order::Status, mut clients))) => {
                 let status = Status { restarts, supervisor_pid, ..fs.status() };
                 clients.pop().into_iter().for_each(|client| control::answer(&client.into(), Ok(&status)));
+            }
+            Ok(Some((Order::Refresh { path }, mut clients))) => {
+                let wait = fs.refresh(&path);
+                if let Some(client) = clients.pop() {
+                    control::answer(&client.into(), Ok(wait));
+                }
             }
             Ok(Some((Order::Stop, _))) => {
                 let start = Instant::now();

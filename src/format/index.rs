@@ -1,59 +1,97 @@
-//! `*.index.json`: which files make up a model.
+//! `*.index.json`: which files make up a model. Loaders read it with Python's `json`, so what that accepts must pass.
 
 use std::collections::BTreeSet;
 use std::fmt;
+use std::sync::LazyLock;
 
+use regex::Regex;
 use serde::Deserialize;
 use serde::de::{Deserializer, Error, IgnoredAny, MapAccess, Visitor};
 
 use super::{MAX_SHARDS, Unparsed};
 
 pub const MAX_INDEX_SIZE: u64 = 64 << 20;
+const LONGEST_PATH: usize = 1024;
 
-#[derive(Deserialize)]
-struct Index {
-    #[serde(deserialize_with = "distinct_values")]
-    weight_map: BTreeSet<String>,
-}
-
-/// Variants put their name after `index`, as in `diffusion_pytorch_model.safetensors.index.fp16.json`.
-pub fn is_index(name: &str) -> bool {
-    name.ends_with(".json") && name.contains(".index.")
-}
+/// Python writes and reads these words as numbers. A match inside a tensor's name does no harm.
+static NOT_A_NUMBER: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"(?-u)([:,\[]\s*-?)(?:NaN|Infinity)\b").expect("the pattern is fixed"));
 
 /// The shards that an index names, sorted, as paths below its own directory.
 pub fn index_shards(json: &[u8]) -> Result<Vec<String>, Unparsed> {
-    let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
-    if json.starts_with(b"version https://git-lfs") {
+    let (text, ..) = encoding_rs::UTF_8.decode(json);
+    if text.starts_with("version https://git-lfs") {
         return Err(Unparsed::LfsPointer);
     }
-    let index: Index = serde_json::from_slice(json)
-        .map_err(|_| Unparsed::Malformed("not UTF-8 JSON with a weight_map that names at most 10,000 files"))?;
-    let shards: BTreeSet<&str> = index.weight_map.iter().map(|name| name.trim_start_matches("./")).collect();
+    let Index(names) = serde_json::from_str(&NOT_A_NUMBER.replace_all(&text, "${1}0"))
+        .map_err(|error| Unparsed::BadIndex(error.to_string()))?;
+    let shards: BTreeSet<&str> = names.iter().map(|name| name.trim_start_matches("./")).collect();
     if shards.iter().any(|name| name.split('/').any(|part| matches!(part, "" | "." | ".."))) {
         return Err(Unparsed::Malformed("a shard's path leaves the index's directory"));
     }
     Ok(shards.into_iter().map(str::to_owned).collect())
 }
 
-fn distinct_values<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeSet<String>, D::Error> {
-    struct Values;
-    impl<'de> Visitor<'de> for Values {
-        type Value = BTreeSet<String>;
+struct Index(BTreeSet<String>);
 
-        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-            f.write_str("a table of file names")
-        }
+impl<'de> Deserialize<'de> for Index {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Fields;
+        impl<'de> Visitor<'de> for Fields {
+            type Value = Index;
 
-        fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-            let mut names = BTreeSet::new();
-            while let Some((_, name)) = map.next_entry::<IgnoredAny, String>()? {
-                if name.len() > 1024 || names.insert(name) && names.len() > MAX_SHARDS {
-                    return Err(A::Error::custom("too many or too long"));
-                }
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a table with a weight_map")
             }
-            Ok(names)
+
+            /// Of two equal keys the last counts, where a derived reader would fail.
+            fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Index, A::Error> {
+                let mut found = None;
+                while let Some(key) = map.next_key::<String>()? {
+                    if key == "weight_map" {
+                        found = Some(map.next_value::<FileNames>()?.0);
+                    } else {
+                        map.next_value::<IgnoredAny>()?;
+                    }
+                }
+                found.map(Index).ok_or_else(|| A::Error::missing_field("weight_map"))
+            }
         }
+        deserializer.deserialize_map(Fields)
     }
-    deserializer.deserialize_map(Values)
+}
+
+struct FileNames(BTreeSet<String>);
+
+impl<'de> Deserialize<'de> for FileNames {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Values;
+        impl<'de> Visitor<'de> for Values {
+            type Value = FileNames;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a table of file names")
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<FileNames, A::Error> {
+                let mut names = BTreeSet::new();
+                while let Some((TensorName, name)) = map.next_entry::<TensorName, String>()? {
+                    if name.len() > LONGEST_PATH || names.insert(name) && names.len() > MAX_SHARDS {
+                        return Err(A::Error::custom("more than 10,000 files, or a name of over 1,024 bytes"));
+                    }
+                }
+                Ok(FileNames(names))
+            }
+        }
+        deserializer.deserialize_map(Values)
+    }
+}
+
+/// Passed over as bytes, since Python allows half a surrogate pair in it.
+struct TensorName;
+
+impl<'de> Deserialize<'de> for TensorName {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_bytes(IgnoredAny).map(|_| Self)
+    }
 }

@@ -2,6 +2,7 @@
 //!
 //! A layout is a hint for prefetching and for `inspect`. It never decides what a read returns.
 
+mod duplicates;
 mod gguf;
 mod index;
 mod names;
@@ -12,8 +13,12 @@ mod torch_zip;
 
 use std::ops::Range;
 
-pub use index::{MAX_INDEX_SIZE, index_shards, is_index};
-pub use names::{MAX_SHARDS, ShardSet, choose_weights, is_weights, shard_set};
+pub use duplicates::{are_same_weights, choose_weights, main_weights};
+pub use index::{MAX_INDEX_SIZE, index_shards};
+pub use names::{
+    MAX_SHARDS, ShardSet, are_parts_of_one, has_extension, is_index, is_index_of_weights, is_setting, is_tensor_file,
+    is_weights, shard_set,
+};
 
 /// The most that is read to understand one file. It holds about 500,000 safetensors entries.
 pub const MAX_HEADER_SIZE: u64 = 64 << 20;
@@ -58,6 +63,9 @@ pub enum Unparsed {
     Truncated { size: u64, expected: u64 },
     #[error("malformed: {0}")]
     Malformed(&'static str),
+    /// With the line and column.
+    #[error("not a readable index: {0}; correct it and upload it again")]
+    BadIndex(String),
 }
 
 /// The parts of a file that have been read so far.

@@ -1,6 +1,6 @@
-//! What file names say: which shards belong together, and which files are the same weights again.
+//! What a file's name says of its part in a model. Letter case makes no difference.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use crate::text::split_path;
 
@@ -9,22 +9,31 @@ pub const MAX_SHARDS: usize = 10_000;
 /// In the order in which loaders prefer them.
 const WEIGHT_EXTENSIONS: &[&str] = &[
     "safetensors",
+    "sft",
     "bin",
     "pt",
     "pth",
     "ckpt",
+    "nemo",
+    "distcp",
     "gguf",
     "pdparams",
     "onnx",
-    "onnx_data",
     "h5",
     "msgpack",
+    "npz",
     "ot",
     "tflite",
 ];
-/// Folders in which hub repositories keep the same weights for other runtimes.
-const DUPLICATE_FOLDERS: &[&str] = &["original", "onnx", "openvino", "coreml", "metal", "tflite"];
-const VARIANTS: &[&str] = &["fp16", "bf16", "fp32", "fp8", "non_ema", "ema"];
+/// These are for tensors alone. The others also hold datasets, or anything at all.
+const TENSOR_EXTENSIONS: &[&str] = &["safetensors", "sft", "gguf"];
+/// Trainers leave small pickles with these names beside the weights.
+const TRAINER_STATE: &[&str] = &["training_args", "scheduler", "rng_state", "scaler"];
+const DATASET_SPLITS: &[&str] = &["train", "test", "val", "valid", "validation", "dev", "eval", "data", "dataset"];
+const SETTING_WORDS: &[&str] =
+    &["config", "token", "vocab", "merges", "processor", "chat_template", "modeling_", "model_index", "spiece"];
+const SETTING_EXTENSIONS: &[&str] = &["json", "txt", "model", "jinja", "tiktoken", "yaml", "py"];
+const SETTING_NAMES: &[&str] = &["params.json", "modules.json", "sentencepiece.bpe.model", ".metadata"];
 
 /// The files that a name such as `model-00002-of-00004.safetensors` belongs with.
 pub struct ShardSet<'a> {
@@ -43,11 +52,36 @@ impl ShardSet<'_> {
     }
 
     pub fn paths(&self) -> Vec<String> {
+        self.numbered(self.first..self.count + 1)
+    }
+
+    /// A set that counts from 0 ends at its count in some models, and one before that in others.
+    pub fn required_paths(&self) -> Vec<String> {
+        self.numbered(self.first..self.count + self.first)
+    }
+
+    pub fn zeroth_path(&self) -> String {
+        self.numbered(0..1).remove(0)
+    }
+
+    fn numbered(&self, numbers: Range<usize>) -> Vec<String> {
         let Self { before, digits, after, .. } = *self;
-        (self.first..=self.count).map(|number| format!("{before}{number:0digits$}{after}")).collect()
+        numbers.map(|number| format!("{before}{number:0digits$}{after}")).collect()
+    }
+
+    /// Whether the name alone shows that these are no dataset.
+    pub fn is_surely_a_model(&self) -> bool {
+        is_tensor_file(self.after) || split_path(self.before).1.to_lowercase().contains("model")
+    }
+
+    /// The members' name without its numbers.
+    pub(super) fn unnumbered(&self) -> String {
+        let rest = self.after["-of-".len()..].trim_start_matches(|c: char| c.is_ascii_digit());
+        format!("{}{rest}", self.before.trim_end_matches(['-', '_', '.']))
     }
 }
 
+/// Datasets are numbered in the same way, and make no set.
 pub fn shard_set(path: &str) -> Option<ShardSet<'_>> {
     let (start, after) = path.split_at(path.rfind("-of-").filter(|&at| !path[at..].contains('/'))?);
     let before = start.trim_end_matches(|c: char| c.is_ascii_digit());
@@ -56,41 +90,60 @@ pub fn shard_set(path: &str) -> Option<ShardSet<'_>> {
     let number: usize = written.parse().ok()?;
     let digits = if written.starts_with('0') || written.len() > 4 { written.len() } else { 1 };
     let first = number.min(1);
-    (number <= count && count <= MAX_SHARDS).then_some(ShardSet { before, digits, after, first, count })
+    let stem = split_path(before).1.trim_end_matches(['-', '_', '.']).to_lowercase();
+    let is_model = is_weights(path) && !DATASET_SPLITS.contains(&&*stem);
+    (is_model && number <= count && count <= MAX_SHARDS).then_some(ShardSet { before, digits, after, first, count })
 }
 
-fn format_rank(path: &str) -> Option<usize> {
-    let (stem, extension) = split_path(path).1.rsplit_once('.')?;
-    // Trainers leave small pickles with these names beside the weights.
-    let is_setting = ["training_args", "scheduler", "rng_state", "scaler"].iter().any(|name| stem.starts_with(name));
-    WEIGHT_EXTENSIONS.iter().position(|known| *known == extension).filter(|_| !is_setting)
+/// Whether two paths differ only in their numbers, as the parts of one checkpoint do under any scheme.
+pub fn are_parts_of_one(a: &str, b: &str) -> bool {
+    let ((folder_a, name_a), (folder_b, name_b)) = (split_path(a), split_path(b));
+    let is_kept = |byte: &u8| !byte.is_ascii_digit();
+    folder_a == folder_b && name_a.bytes().filter(is_kept).eq(name_b.bytes().filter(is_kept))
+}
+
+pub fn has_extension(path: &str, extensions: &[&str]) -> bool {
+    extension_rank(path, extensions).is_some()
 }
 
 pub fn is_weights(path: &str) -> bool {
-    format_rank(path).is_some()
+    split_format(split_path(path).1).is_some()
 }
 
-/// Says for each path whether a loader would read it: everything but weights in other formats and variants.
-/// Paths are below the model's directory.
-pub fn choose_weights(paths: &[&str]) -> Vec<bool> {
-    let rank = |path: &str| {
-        let name = split_path(path).1;
-        let is_variant = name.split(['.', '-']).skip(1).any(|part| VARIANTS.contains(&part));
-        Some((format_rank(path)?, is_variant, name.starts_with("consolidated")))
-    };
-    let mut best = BTreeMap::new();
-    for (path, rank) in paths.iter().filter_map(|path| Some((path, rank(path)?))) {
-        let slot = best.entry(split_path(path).0).or_insert(rank);
-        *slot = rank.min(*slot);
-    }
-    // A pipeline's components are in folders. Weights beside them are the same again in one file.
-    let pipelines: BTreeSet<&str> =
-        paths.iter().map(|path| split_path(path)).filter(|split| split.1 == "model_index.json").map(|s| s.0).collect();
-    let in_duplicate_folder = |path: &str| {
-        let mut folders = std::iter::successors(Some(split_path(path).0), |f| (!f.is_empty()).then(|| split_path(f).0));
-        folders.any(|f| DUPLICATE_FOLDERS.contains(&split_path(f).1) && best.contains_key(split_path(f).0))
-    };
-    let is_chosen =
-        |path: &str, rank| best.get(split_path(path).0) == Some(&rank) && !pipelines.contains(split_path(path).0);
-    paths.iter().map(|path| !in_duplicate_folder(path) && rank(path).is_none_or(|rank| is_chosen(path, rank))).collect()
+/// Whether the name promises a header that we can parse.
+pub fn is_tensor_file(path: &str) -> bool {
+    has_extension(path, TENSOR_EXTENSIONS)
+}
+
+/// Variants put their name after `index`, as in `diffusion_pytorch_model.safetensors.index.fp16.json`.
+pub fn is_index(path: &str) -> bool {
+    has_extension(path, &["json"]) && split_path(path).1.to_lowercase().contains(".index.")
+}
+
+/// Other things have indexes too.
+pub fn is_index_of_weights(path: &str) -> bool {
+    is_index(path) && path.to_lowercase().rsplit_once(".index.").is_some_and(|(weights, _)| is_weights(weights))
+}
+
+/// Whether a loader reads it beside the weights: a config, an index, a tokenizer or the model's code.
+pub fn is_setting(path: &str) -> bool {
+    let name = split_path(path).1.to_lowercase();
+    let is_telling = has_extension(&name, SETTING_EXTENSIONS) && SETTING_WORDS.iter().any(|word| name.contains(word));
+    is_telling || SETTING_NAMES.contains(&&*name) || is_index_of_weights(&name)
+}
+
+/// A weight file's name without its extension, in lower case, and its format's place in the loaders' preference.
+pub(super) fn split_format(name: &str) -> Option<(String, usize)> {
+    let name = name.to_lowercase();
+    // ONNX keeps large tensors beside the graph, in `model.onnx_data` or `model.onnx.data`.
+    let external_data = [".onnx_data", ".onnx.data"].iter().find_map(|ending| name.find(ending));
+    let name = external_data.map_or(&*name, |at| &name[..at + ".onnx".len()]);
+    let rank = extension_rank(name, WEIGHT_EXTENSIONS)?;
+    let stem = name.rsplit_once('.')?.0;
+    (!TRAINER_STATE.iter().any(|state| stem.starts_with(state))).then(|| (stem.to_owned(), rank))
+}
+
+fn extension_rank(path: &str, extensions: &[&str]) -> Option<usize> {
+    let extension = path.rsplit_once('.')?.1;
+    extensions.iter().position(|known| known.eq_ignore_ascii_case(extension))
 }

@@ -54,7 +54,8 @@ fn zip(tensors: &[(String, u64)]) -> Vec<u8> {
         );
         bytes.extend([&b"PK\x03\x04"[..], &[0; 26], name.as_bytes(), &vec![0; size as usize]].concat());
     }
-    [&bytes[..], &directory, b"PK\x05\x06", &[0; 12], &(bytes.len() as u32).to_le_bytes(), &[0; 2]].concat()
+    let place = [directory.len(), bytes.len()].map(|number| (number as u32).to_le_bytes()).concat();
+    [&bytes[..], &directory, b"PK\x05\x06", &[0; 8], &place, &[0; 2]].concat()
 }
 
 fn tensors() -> impl Strategy<Value = Vec<(String, u64)>> {
@@ -113,26 +114,81 @@ fn shard_names_lead_to_their_set() {
 }
 
 #[test]
-fn one_weight_format_is_chosen_in_each_folder() {
-    let chosen = |paths: &[&'static str]| -> Vec<_> {
-        paths.iter().zip(choose_weights(paths)).filter(|p| p.1).map(|p| *p.0).collect()
-    };
-    let hub = [
-        "config.json",
-        "model.safetensors",
-        "consolidated.safetensors",
-        "pytorch_model.bin",
-        "original/params.json",
-        "onnx/model.onnx",
+fn a_dataset_makes_no_set() {
+    for path in ["train-00001-of-00256.parquet", "part-1-of-9.arrow", "train-1-of-9.safetensors", "d/Data_1-of-9.bin"] {
+        assert!(shard_set(path).is_none(), "{path}");
+    }
+    let is_sure = |path| shard_set(path).unwrap().is_surely_a_model();
+    assert_eq!(["x-1-of-2.GGUF", "pytorch_model-1-of-2.bin", "model/x-1-of-2.npz"].map(is_sure), [true, true, false]);
+}
+
+#[test]
+fn only_other_formats_and_variants_of_the_same_weights_are_left_out() {
+    let cases: [(&[&str], &[&str]); 7] = [
+        (
+            &[
+                "config.json",
+                "model-1-of-2.safetensors",
+                "model-2-of-2.safetensors",
+                "optimizer.pt",
+                "adapter_model.bin",
+            ],
+            &[
+                "consolidated.safetensors",
+                "pytorch_model.bin",
+                "tf_model.h5",
+                "original/params.json",
+                "onnx/model.onnx",
+            ],
+        ),
+        (
+            &["model_index.json", "unet/w.safetensors", "vae/w.fp16.bin", "small-lora.safetensors"],
+            &["unet/w.fp16.safetensors", "unet/w.fp16-1-of-1.safetensors", "unet/w.bin", "all.safetensors"],
+        ),
+        (&["model.onnx", "model.onnx_data", "model.onnx_data_1", "decoder.onnx", "decoder.onnx.data"], &[]),
+        (&["MODEL.SAFETENSORS", "ae.sft"], &["model.onnx", "model.onnx_data", "model.onnx.data", "AE.PT"]),
+        (&["pytorch_model.bin"], &["model.fp16.safetensors"]),
+        (&["a.Q4_0.gguf", "a.Q8_0.gguf", "mmproj.gguf", "voices.bin", "onnx/model.onnx"], &[]),
+        (&["model_index.json", "only.safetensors"], &[]),
     ];
-    assert_eq!(chosen(&hub), hub[..2]);
-    let pipeline = [
-        "model_index.json",
-        "unet/w.safetensors",
-        "vae/w.fp16.bin",
-        "unet/w.fp16.safetensors",
-        "unet/w.bin",
-        "all.safetensors",
+    for (taken, left) in cases {
+        let size = |path: &str| if path.starts_with("small") { 1 } else { 100 };
+        let files: Vec<_> = taken.iter().chain(left).map(|&path| (path, size(path))).collect();
+        let chosen =
+            files.iter().zip(choose_weights(&files)).filter_map(|(file, is_chosen)| is_chosen.then_some(file.0));
+        assert_eq!(chosen.collect::<Vec<_>>(), taken);
+    }
+}
+
+#[test]
+fn a_config_stands_for_the_model_and_not_for_what_lies_beside_it() {
+    let files = [
+        ("optimizer.pt", 900),
+        ("pytorch_model.bin", 300),
+        ("model-2-of-2.safetensors", 200),
+        ("model-1-of-2.safetensors", 100),
+        ("adapter.safetensors", 1),
     ];
-    assert_eq!(chosen(&pipeline), pipeline[..3]);
+    assert_eq!(main_weights(&files), Some("model-1-of-2.safetensors"));
+    assert_eq!(main_weights(&[("config.json", 1)]), None);
+}
+
+#[test]
+fn an_index_that_python_reads_is_readable_and_any_other_gets_its_line() {
+    let plain = r#"{"metadata": {"a": NaN, "b": [Infinity,-Infinity, 1e999, "\ud800"]},
+        "weight_map": {"x": "old"}, "weight_map": {"\udc00": "NaN", "y": "\u00e9"}}"#;
+    let utf16: Vec<u8> = format!("\u{feff}{plain}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for json in [plain.as_bytes(), plain.replace('\n', "\r\n").as_bytes(), &utf16] {
+        assert_eq!(index_shards(json).unwrap(), ["NaN", "é"]);
+    }
+    for json in ["{\"weight_map\": {\n\"a\": \"b\",\n}}", "{\n\n\"weight_map\": []}", "{\n\n}", "{\n\n\"a\": nan}"] {
+        assert!(index_shards(json.as_bytes()).unwrap_err().to_string().contains("at line 3"), "{json}");
+    }
+}
+
+#[test]
+fn archives_in_a_row_are_no_damaged_archive() {
+    let one = zip(&[("0".to_owned(), 100)]);
+    assert_eq!(parse_whole(&one.repeat(2)), Err(Unparsed::Unknown));
+    assert!(matches!(parse_whole(&one[..one.len() - 30]), Err(Unparsed::Malformed(_))));
 }

@@ -9,7 +9,12 @@ const BROKEN: Unparsed = Unparsed::Malformed("the zip directory is missing or da
 
 pub(super) fn parse(file: &Excerpts<'_>, visit: &mut dyn FnMut(Tensor<'_>)) -> Result<Layout, Unparsed> {
     let trailer = tail_from(file, file.size.saturating_sub(TRAILER))?;
-    let mut directory = tail_from(file, directory_start(trailer).ok_or(BROKEN)?)?;
+    let (start, length, end_in_trailer) = directory_place(trailer).ok_or(BROKEN)?;
+    // A distributed checkpoint is many archives in a row, and the last one counts from its own start.
+    if start.saturating_add(length) < file.size - (trailer.len() - end_in_trailer) as u64 {
+        return Err(Unparsed::Unknown);
+    }
+    let mut directory = tail_from(file, start)?;
     let (mut count, mut has_pickle, mut header_end) = (0, false, file.size);
     while directory.starts_with(b"PK\x01\x02") && count < MAX_TENSORS {
         let (name, offset, size, rest) = entry(directory).ok_or(BROKEN)?;
@@ -36,11 +41,12 @@ fn tail_from<'a>(file: &Excerpts<'a>, start: u64) -> Result<&'a [u8], Unparsed> 
     Ok(&file.tail[skipped..])
 }
 
-fn directory_start(trailer: &[u8]) -> Option<u64> {
+/// The directory's offset and length as they are recorded, and where in the trailer it ends.
+fn directory_place(trailer: &[u8]) -> Option<(u64, u64, usize)> {
     let end = trailer.windows(4).rposition(|window| window == b"PK\x05\x06")?;
     match end.checked_sub(76).filter(|&at| trailer[at..].starts_with(b"PK\x06\x06")) {
-        Some(zip64) => number(trailer, zip64 + 48, 8),
-        None => number(trailer, end + 16, 4),
+        Some(zip64) => Some((number(trailer, zip64 + 48, 8)?, number(trailer, zip64 + 40, 8)?, zip64)),
+        None => Some((number(trailer, end + 16, 4)?, number(trailer, end + 12, 4)?, end)),
     }
 }
 

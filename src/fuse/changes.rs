@@ -20,6 +20,12 @@ impl Fs {
         }
     }
 
+    /// Ends the part that a path has in its changer's load, who must see the change.
+    pub(super) fn note_change(&self, caller: &Caller, path: &str) {
+        self.loads.forget(path);
+        self.snapshots.note_change(path, || caller.process());
+    }
+
     pub(super) async fn mkdir(&self, caller: &Caller, parent: u64, name: &OsStr) -> Result<Answer> {
         self.require(true)?;
         let (lease, [path]) = self.lease_names([(parent, name)], Purpose::Name).await?;
@@ -39,7 +45,7 @@ impl Fs {
     pub(super) async fn unlink(&self, caller: &Caller, parent: u64, name: &OsStr) -> Result<()> {
         self.require(self.config.rights.delete)?;
         let (lease, [path]) = self.lease_names([(parent, name)], Purpose::Name).await?;
-        self.loads.forget(&path);
+        self.note_change(caller, &path);
         self.tree.remove_file(caller.request, &path, &lease).await?;
         self.table.lock().retire_path(&path);
         Ok(())
@@ -56,8 +62,8 @@ impl Fs {
         }
         let request = RenameRequest { id: caller.request, may_replace: flags.is_empty() };
         let moved = self.tree.begin_move(request, &from, &to, &lease).await?;
-        self.loads.forget(&from);
-        self.loads.forget(&to);
+        self.note_change(caller, &from);
+        self.note_change(caller, &to);
         let readers: Vec<u64> = {
             let mut table = self.table.lock();
             let copied = table.rename(&from, &to, |old| moved.copy_of(old).cloned());

@@ -31,7 +31,8 @@ use weightfs_cache::Object;
 
 use crate::blocks::{Blocks, Joined};
 use crate::config::MountConfig;
-use crate::intent::{Loads, Reader};
+use crate::intent::snapshots::Snapshots;
+use crate::intent::{Habits, Loads, Reader};
 use crate::journal::{Inheritance, Journal};
 use crate::origin::{ErrorKind, StoreError};
 use crate::status::{CacheStatus, Counters, Status};
@@ -49,6 +50,7 @@ pub struct Fs {
     blocks: Arc<Blocks>,
     tree: Arc<Tree>,
     loads: Arc<Loads>,
+    snapshots: Arc<Snapshots>,
     journal: Arc<Journal>,
     table: Mutex<Table>,
     /// What this process has attached to each handle of an object.
@@ -103,8 +105,10 @@ impl Fs {
             blocks.proofs.require(inherited.all("proof").collect(), record);
         }
         let tree = Tree::start(&config, blocks.clone(), journal.clone(), inherited);
+        let habits = Habits::new(&config.cache.directory, config.tenant.clone());
         Ok(Arc::new(Self {
-            loads: Loads::start(tree.listings.clone(), blocks.clone(), config.prefetch, readahead),
+            loads: Loads::start(tree.listings.clone(), blocks.clone(), habits, config.prefetch, readahead),
+            snapshots: Snapshots::start(tree.listings.clone(), blocks.clone()),
             table: Mutex::new(Table::new(journal.clone(), inherited)),
             open_files: Mutex::default(),
             cursors: folders::Cursors::new(journal.clone(), inherited),
@@ -158,6 +162,13 @@ impl Fs {
             failed_saves: self.tree.failed_saves(),
             ..Status::default()
         }
+    }
+
+    /// Makes `path` be asked for again. Returns for how long the kernel may still answer from its own memory.
+    pub fn refresh(&self, path: &str) -> Duration {
+        self.tree.listings.void(path);
+        self.snapshots.refresh(path);
+        self.config.metadata_ttl.min(names::LONGEST_IN_KERNEL)
     }
 
     /// Leaves the totals for a successor.

@@ -1,7 +1,6 @@
 //! Lookups and attributes, and the leases of the paths that nodes have.
 
 use std::ffi::OsStr;
-use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use fuser::{Errno, FileAttr, FileType, INodeNo};
@@ -9,6 +8,7 @@ use fuser::{Errno, FileAttr, FileType, INodeNo};
 use super::caller::Caller;
 use super::table::{Content, Node};
 use super::{Fs, Result};
+use crate::intent::snapshots::Sight;
 use crate::origin::{ErrorKind, Version};
 use crate::text::join_path;
 use crate::tree::{Found, Lease, MAX_NAME_LENGTH, Purpose, Timed};
@@ -16,6 +16,9 @@ use crate::tree::{Found, Lease, MAX_NAME_LENGTH, Purpose, Timed};
 const MAX_KEY_LENGTH: usize = 1024;
 /// A node's version never changes, so neither do its attributes.
 const FOREVER: Duration = Duration::from_secs(365 * 24 * 3600);
+/// The kernel cannot be told to forget the names that it knows to be missing. So it keeps any name only this long,
+/// and a listing that is made void takes effect soon.
+pub(super) const LONGEST_IN_KERNEL: Duration = Duration::from_millis(250);
 
 pub(super) struct Answer {
     /// With the node's id in place of its inode number, or 0 for a name that does not exist.
@@ -77,7 +80,7 @@ impl Fs {
         let since = self.threads.walk_began(caller.thread, parent);
         let (_lease, [path]) = self.lease_names([(parent, name)], Purpose::Look).await?;
         loop {
-            let Timed { value: found, valid_for } = self.find(&path, since).await?;
+            let Timed { value: found, valid_for } = self.find(caller, &path, since).await?;
             let is_file = matches!(found, Some(Found::Object(_) | Found::Draft(_)));
             let is_private = is_file && self.threads.is_redirected(caller.thread, text);
             let mut table = self.table.lock();
@@ -88,7 +91,7 @@ impl Fs {
             let node = found.map(|found| table.look_up(&path, Content::from(&found), is_private));
             // On a writable mount any file may become a draft, or get another node, behind the kernel's back.
             let is_unsettled = is_file && self.config.rights.create;
-            let name_ttl = if is_unsettled || is_private { Duration::ZERO } else { valid_for.min(FOREVER) };
+            let name_ttl = if is_unsettled || is_private { Duration::ZERO } else { valid_for.min(LONGEST_IN_KERNEL) };
             // The answer is made while the table holds the node's draft in place.
             let answer = node.map(|node| self.answer(&node, name_ttl));
             drop(table);
@@ -96,21 +99,28 @@ impl Fs {
                 self.threads.note_file_lookup(caller.thread, text);
             }
             return answer.unwrap_or_else(|| {
-                self.loads.note_missing(&path);
+                self.loads.note_missing(&path, || caller.process());
                 let attributes = self.attributes_of(0, FileType::Directory, 0, SystemTime::UNIX_EPOCH);
                 Ok(Answer { attributes, attributes_ttl: name_ttl, name_ttl })
             });
         }
     }
 
-    async fn find(&self, path: &str, since: Instant) -> Result<Timed<Option<Found>>> {
+    async fn find(&self, caller: &Caller, path: &str, since: Instant) -> Result<Timed<Option<Found>>> {
         let found = self.tree.find(path, since).await.map_err(|error| {
             tracing::warn!(path, "cannot look up: {error}");
             if error.kind == ErrorKind::NotFound { Errno::EIO } else { error.into() }
         })?;
-        Ok(match self.version_to_stay_on(path, found.value.as_ref()).await {
-            Some(started_with) => Timed { value: Some(Found::Object(started_with)), valid_for: Duration::ZERO },
-            None => found,
+        let current = match &found.value {
+            Some(Found::Object(version)) => Some(&**version),
+            Some(Found::Draft(_) | Found::Directory) => return Ok(found),
+            None => None,
+        };
+        Ok(match self.snapshots.look_up(path, current, || caller.process()).await {
+            Sight::Usual => found,
+            Sight::Contested(kept) => {
+                Timed { value: kept.map(Found::Object).or(found.value), valid_for: Duration::ZERO }
+            }
         })
     }
 
@@ -123,18 +133,6 @@ impl Fs {
         let node = table.look_up_again(id)?;
         drop(table);
         self.answer(&node, Duration::ZERO)
-    }
-
-    /// A load in progress keeps the shards that it started with, for as long as they can be had.
-    async fn version_to_stay_on(&self, path: &str, current: Option<&Found>) -> Option<Arc<Version>> {
-        let old = self.loads.version_in_use(path)?;
-        match current {
-            Some(Found::Object(new)) if new.same_content(&old) => return None,
-            Some(Found::Draft(_) | Found::Directory) => return None,
-            _ => {}
-        }
-        let is_cached = self.blocks.blob(&old).is_complete();
-        (is_cached || self.blocks.store.probe(&old, Duration::from_secs(5)).await.is_ok()).then_some(old)
     }
 
     pub(super) fn answer(&self, node: &Node, name_ttl: Duration) -> Result<Answer> {
@@ -166,7 +164,7 @@ impl Fs {
         if self.config.checks_permissions() {
             self.threads.note_survey(caller.thread, id, asked);
         }
-        Ok((self.attributes_of(node.inode, FileType::Directory, 0, time), valid_for.min(FOREVER)))
+        Ok((self.attributes_of(node.inode, FileType::Directory, 0, time), valid_for.min(LONGEST_IN_KERNEL)))
     }
 
     fn attributes(&self, node: &Node) -> Result<(FileAttr, Duration)> {

@@ -11,6 +11,7 @@ use super::caller::Caller;
 use super::table::{Access, Content, Handle, Node, Table};
 use super::{Fs, OpenFile, Result, open_to_write};
 use crate::blocks::Role;
+use crate::intent::snapshots::Refusal;
 use crate::origin::{ErrorKind, Version};
 use crate::text::split_path;
 use crate::tree::{Found, Purpose, Stage};
@@ -131,8 +132,13 @@ impl Fs {
     ) -> Result<Attempt> {
         let (start, opener) = (Instant::now(), caller.process());
         let is_direct = flags & nix::libc::O_DIRECT != 0;
-        let is_kept_for_a_load =
-            self.loads.version_in_use(&version.path).is_some_and(|kept| kept.same_content(version));
+        let ticket =
+            match caller.unless_killed(async { Ok(self.snapshots.admit(version, opener, is_retry).await) }).await? {
+                Ok(ticket) => ticket,
+                Err(Refusal::LookAgain) => return Ok(Attempt::Outdated),
+                Err(Refusal::Mixture) => return Err(Errno::ESTALE),
+            };
+        let is_kept_for_a_load = ticket.is_kept;
         let file = self.attach(version, opener);
         let blob = &file.reader.blob;
         if !is_kept_for_a_load && !caller.unless_killed(self.outlasts_own_changes(&file)).await? {
@@ -142,6 +148,9 @@ impl Fs {
         let is_old = (!is_kept_for_a_load || blob.is_stale()) && self.blocks.store.is_superseded(version);
         if !is_readable || is_old && !is_retry {
             self.tree.listings.doubt(&version.path);
+            if is_retry {
+                self.snapshots.note_gone(version);
+            }
             return Ok(Attempt::Outdated);
         }
         let mut whole = None;
@@ -177,6 +186,8 @@ impl Fs {
         let handle = Handle { is_direct, ..Handle::new(caller.request, node.id, access, opener) };
         self.open_files.lock().insert(handle.id, file.clone());
         table.put_handle(handle.clone());
+        drop(table);
+        ticket.confirm();
         Ok(Attempt::Opened(Opened::new(&handle, !has_stale_pages)))
     }
 

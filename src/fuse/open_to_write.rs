@@ -104,7 +104,7 @@ impl Fs {
             self.retire_draft(&draft, base.cloned());
             return Err(errno);
         }
-        self.loads.forget(&node.path);
+        self.note_change(caller, &node.path);
         let handle = write_handle(caller, node, &draft, flags, base.map_or(0, |base| base.size));
         self.table.lock().put_handle(handle.clone());
         self.tree.open_draft(&draft);

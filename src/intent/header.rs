@@ -19,7 +19,7 @@ pub async fn read_layout(
     visit: &mut (dyn FnMut(Tensor<'_>) + Send),
 ) -> Result<std::result::Result<Layout, Unparsed>> {
     let (size, demand) = (blob.size(), blob.demand());
-    if [".bin", ".pt", ".pth", ".ckpt"].iter().any(|extension| blob.version.path.ends_with(extension)) {
+    if format::has_extension(&blob.version.path, &["bin", "pt", "pth", "ckpt", "distcp"]) {
         // A zip keeps its directory at the end. Asking now saves a round trip.
         demand.want(size.saturating_sub(1 << 17)..size, Priority::Urgent);
     }

@@ -3,65 +3,102 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use crate::format;
+use super::process::Process;
+use super::program::Program;
 use crate::text::{join_path, split_path};
 
+pub(super) const CONFIG: &str = "config.json";
+pub(super) const PIPELINE_INDEX: &str = "model_index.json";
 const REMEMBERED_PATHS: usize = 4096;
-const OPEN_COUNTS_FOR: Duration = Duration::from_secs(60);
+/// An engine can take minutes to start.
+const OPEN_COUNTS_FOR: Duration = Duration::from_secs(600);
 const MISS_COUNTS_FOR: Duration = Duration::from_secs(2);
 
-/// Each path with the time until which it counts.
+/// By process and path.
+type Events = HashMap<(u32, String), Event>;
+
+struct Event {
+    at: Instant,
+    program: Option<String>,
+}
+
 #[derive(Default)]
 pub(super) struct Hints {
-    opened: HashMap<String, Instant>,
-    missing: HashMap<String, Instant>,
+    opened: Events,
+    missing: Events,
 }
 
 /// What went before the open of a shard.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Clues {
-    pub has_read_config: bool,
+    /// How long ago the config was read.
+    pub since_config: Option<Duration>,
     pub is_part_of_a_pipeline: bool,
+    pub is_engine: bool,
+}
+
+/// A process, and the program that it runs if that is known.
+#[derive(Clone)]
+pub(super) struct Visitor {
+    pub process: Process,
+    pub program: Option<Program>,
+}
+
+impl Visitor {
+    fn program_name(&self) -> Option<&str> {
+        self.program.as_ref().map(|program| &*program.name)
+    }
 }
 
 impl Hints {
-    pub fn note_open(&mut self, path: &str, now: Instant) {
-        if ["config.json", "model_index.json"].contains(&split_path(path).1) {
-            remember(&mut self.opened, path, now + OPEN_COUNTS_FOR);
+    /// Call it for a config or a pipeline's index. A program reads those many times, and the first counts.
+    pub fn note_open(&mut self, visitor: &Visitor, path: &str, now: Instant) {
+        let key = (visitor.process.id, path.to_owned());
+        if self.opened.get(&key).is_none_or(|event| now > event.at + OPEN_COUNTS_FOR / 2) {
+            remember(&mut self.opened, key, Event { at: now, program: visitor.program_name().map(str::to_owned) });
         }
     }
 
-    pub fn note_missing(&mut self, path: &str, now: Instant) {
-        if format::is_weights(path) {
-            remember(&mut self.missing, path, now + MISS_COUNTS_FOR);
-        }
+    /// Call it for weights that do not exist.
+    pub fn note_missing(&mut self, pid: u32, path: &str, now: Instant) {
+        remember(&mut self.missing, (pid, path.to_owned()), Event { at: now, program: None });
     }
 
-    pub fn clues_for(&self, path: &str, now: Instant) -> Clues {
+    pub fn clues_for(&self, visitor: &Visitor, path: &str, now: Instant) -> Clues {
         let folder = split_path(path).0;
+        let pipeline_index = join_path(split_path(folder).0, PIPELINE_INDEX);
         Clues {
-            has_read_config: counts(&self.opened, &join_path(folder, "config.json"), now),
-            is_part_of_a_pipeline: counts(&self.opened, &join_path(split_path(folder).0, "model_index.json"), now),
+            since_config: self.since_open(visitor, &join_path(folder, CONFIG), now),
+            is_part_of_a_pipeline: self.since_open(visitor, &pipeline_index, now).is_some(),
+            is_engine: visitor.program.as_ref().is_some_and(|program| program.is_engine),
         }
     }
 
     /// `from_pretrained` looks for the weights in one file before it turns to their index, and then takes them all.
     /// A pipeline stage goes straight to the index.
-    pub fn is_index_read_for_loading(&self, index: &str, now: Instant) -> bool {
-        let has_missed_one_file = index.strip_suffix(".index.json").is_some_and(|one| counts(&self.missing, one, now));
-        has_missed_one_file && self.clues_for(index, now).has_read_config
+    pub fn is_index_read_for_loading(&self, visitor: &Visitor, index: &str, now: Instant) -> bool {
+        let miss =
+            index.strip_suffix(".index.json").and_then(|one| self.missing.get(&(visitor.process.id, one.into())));
+        miss.is_some_and(|miss| now < miss.at + MISS_COUNTS_FOR)
+            && self.clues_for(visitor, index, now).since_config.is_some()
+    }
+
+    /// A process's own reads count, and those of an ancestor that is the same program.
+    fn since_open(&self, visitor: &Visitor, path: &str, now: Instant) -> Option<Duration> {
+        let events = visitor.process.lineage().filter_map(|pid| {
+            let event = self.opened.get(&(pid, path.to_owned()))?;
+            let is_kin = event.program.is_some() && event.program.as_deref() == visitor.program_name();
+            (pid == visitor.process.id || is_kin).then_some(event)
+        });
+        events.map(|event| now.saturating_duration_since(event.at)).filter(|&age| age < OPEN_COUNTS_FOR).max()
     }
 }
 
-fn remember(paths: &mut HashMap<String, Instant>, path: &str, until: Instant) {
-    if paths.len() >= REMEMBERED_PATHS {
-        let mut times: Vec<Instant> = paths.values().copied().collect();
+fn remember(events: &mut Events, key: (u32, String), event: Event) {
+    if events.len() >= REMEMBERED_PATHS {
+        let mut times: Vec<Instant> = events.values().map(|event| event.at).collect();
         let median = *times.select_nth_unstable(REMEMBERED_PATHS / 2).1;
-        paths.retain(|_, time| *time > median);
+        events.retain(|_, event| event.at > median);
     }
-    paths.insert(path.to_owned(), until);
-}
-
-fn counts(paths: &HashMap<String, Instant>, path: &str, now: Instant) -> bool {
-    paths.get(path).is_some_and(|&until| now < until)
+    events.insert(key, event);
 }

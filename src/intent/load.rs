@@ -4,9 +4,13 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use super::habits::pupil::Pupil;
+use super::habits::recall::{Grounds, Recall};
+use super::habits::{Lesson, Part};
 use super::hints::Clues;
 use super::lead::Lead;
 use super::planner::{Fetch, Mode, Planner, Tensors};
+use super::program::Program;
 use super::streams::Streams;
 use crate::blocks::{Priority, Pushing};
 use crate::format::Format;
@@ -19,7 +23,7 @@ const HEAD_START: Duration = Duration::from_millis(1500);
 const LATE_CLOSE: Duration = Duration::from_millis(10);
 /// A model that has been idle for this long has been loaded. It also bridges a script's gap between two commands.
 const SETTLED: Duration = Duration::from_secs(1);
-/// A load that has yet to open some shards keeps their versions through a pause of this length.
+/// A load that has yet to open some shards lasts through a pause of this length.
 const PAUSE: Duration = Duration::from_secs(10);
 /// A loader that has read nothing for this long has mapped its model lazily.
 const LAZY: Duration = Duration::from_secs(5);
@@ -28,6 +32,8 @@ const LONG_RUN: u64 = 8 << 20;
 /// The kernel evicts from the pages that have not been used twice, and lets those shrink to about an eighth of a small
 /// page cache. They include what the loader has just read, so the lead must stay well below that.
 const LEAD_SHARE: u64 = 20;
+/// What is fetched by memory waits in the memory tier, from which nothing is evicted before it is on the disk.
+const RECALL_SHARE: u64 = 2;
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Step {
@@ -35,6 +41,9 @@ pub(super) enum Step {
     /// Fetch it at the pace of the tiers, until the next [`Step::Resume`].
     Trickle(Fetch),
     Resume,
+    /// Fetch it on the strength of a memory, until the next [`Step::Recant`].
+    Recall(Fetch),
+    Recant,
     /// The loader has gone. Cancel everything.
     Abandon,
 }
@@ -55,8 +64,6 @@ struct Shard {
     /// The process behind each open handle.
     openers: Vec<u32>,
     was_opened: bool,
-    /// Closed, or opened again. safetensors opens each file twice, and both must get one version.
-    was_taken: bool,
     streams: Streams,
     /// The loader has gone on from touching its tensors to reading them.
     is_being_read: bool,
@@ -83,6 +90,9 @@ pub(super) struct Load {
     /// The processes on whose behalf it fetches. 0 is any that we cannot see.
     loaders: BTreeSet<u32>,
     head_start: HeadStart,
+    recall: Option<Recall>,
+    pupil: Pupil,
+    lesson: Option<Lesson>,
     /// When to look whether a process still holds the shard before this one.
     second_look: Option<(Instant, usize, u32)>,
     /// Plans for shards that have not been looked up yet.
@@ -106,6 +116,9 @@ impl Load {
             is_trickling: false,
             loaders: BTreeSet::new(),
             head_start: HeadStart::No,
+            recall: None,
+            pupil: Pupil::default(),
+            lesson: None,
             second_look: None,
             deferred: Vec::new(),
             steps: Vec::new(),
@@ -142,10 +155,41 @@ impl Load {
         }
     }
 
+    /// Says what a program is expected to read: a part, or else everything. All shards have been looked up.
+    pub fn recall(&mut self, pid: u32, program: &Program, grounds: Grounds, part: Option<&Part>, now: Instant) {
+        let is_planned_already = (0..self.shards.len()).any(|index| self.planner.is_whole(index));
+        if self.recall.is_some() || is_planned_already || part.is_none() && self.mode != Mode::Auto {
+            return;
+        }
+        self.add_loader(pid, now);
+        if grounds != Grounds::Engine {
+            self.pupil.expect(program);
+        }
+        self.planner.expect_misses();
+        self.recall = Some(match part {
+            Some(part) => Recall::of_part(grounds, self.planner.ranges_of(part), self.shards.len(), now),
+            None => Recall::of_everything(grounds, self.shards.iter().map(|shard| shard.size.unwrap_or(0)), now),
+        });
+    }
+
+    /// Stops fetching by memory, and goes by the reads.
+    pub fn recant(&mut self) {
+        if let Some(recall) = self.recall.take() {
+            self.deferred.extend(recall.into_withheld());
+            self.steps.push(Step::Recant);
+        }
+    }
+
+    /// Says which program has opened a shard. Returns whether that is the first of this load.
+    pub fn note_program(&mut self, program: Option<&Program>, clues: Clues) -> bool {
+        let is_first = !self.pupil.has_begun();
+        self.pupil.note_open(program, clues.since_config);
+        is_first
+    }
+
     pub fn open(&mut self, index: usize, pid: u32, now: Instant) {
         self.add_loader(pid, now);
         let shard = &mut self.shards[index];
-        shard.was_taken = shard.was_opened;
         shard.was_opened = true;
         shard.openers.push(pid);
         self.planner.open(index);
@@ -154,10 +198,11 @@ impl Load {
     /// Says what kind of file an open has found, and what went before it.
     pub fn studied(&mut self, index: usize, pid: u32, format: Option<Format>, clues: Clues, now: Instant) {
         // A browser reads no config. Pipelines and torch checkpoints are not loaded in part.
-        if self.planner.is_whole(index) || !clues.has_read_config {
+        if self.planner.is_whole(index) || clues.since_config.is_none() && !clues.is_engine {
             return;
         }
-        if format == Some(Format::TorchZip)
+        if clues.is_engine
+            || format == Some(Format::TorchZip)
             || matches!(self.head_start, HeadStart::Taken)
             || clues.is_part_of_a_pipeline
         {
@@ -172,7 +217,6 @@ impl Load {
         if let Some(position) = shard.openers.iter().position(|&opener| opener == pid) {
             shard.openers.swap_remove(position);
         }
-        shard.was_taken = true;
     }
 
     /// `missed` says that the read has to wait for the network. Everything from `arrived_from` up to it has arrived.
@@ -180,6 +224,13 @@ impl Load {
         (self.last_request, self.last_active) = (now, now);
         if std::mem::take(&mut self.is_trickling) {
             self.steps.push(Step::Resume);
+        }
+        self.pupil.note_read();
+        if let Some(recall) = &mut self.recall {
+            recall.note_read(index, &bytes);
+            if recall.is_wrong() {
+                self.recant();
+            }
         }
         if let Some(lead) = &mut self.lead {
             self.steps.extend(lead.read(index, &bytes, missed, arrived_from).into_iter().map(Step::Fetch));
@@ -206,7 +257,13 @@ impl Load {
         if self.is_open() || self.loaders.iter().any(|&pid| pid != 0 && is_alive(pid)) {
             self.last_seen_alive = now;
         }
-        if now > self.last_seen_alive + if self.loaders.contains(&0) { PAUSE } else { SETTLED } {
+        let has_gone = now > self.last_seen_alive + if self.loaders.contains(&0) { PAUSE } else { SETTLED };
+        let is_overdue = !self.pupil.has_begun() && self.recall.as_ref().is_some_and(|recall| recall.is_overdue(now));
+        if has_gone || is_overdue || self.pupil.has_begun() && now > self.last_request + SETTLED {
+            self.conclude();
+        }
+        if has_gone || is_overdue && !self.is_open() {
+            (self.recall, self.pupil) = (None, Pupil::default());
             self.planner.forget_loader();
             self.loaders.clear();
             self.deferred.clear();
@@ -217,6 +274,17 @@ impl Load {
             self.is_trickling = !parked.is_empty();
             self.steps.extend(parked);
         }
+    }
+
+    /// Takes what the loader has read so far for its habit.
+    pub fn conclude(&mut self) {
+        if let Some(lesson) = self.pupil.lesson(&self.planner).filter(|_| self.mode != Mode::Model) {
+            self.lesson = Some(lesson);
+        }
+    }
+
+    pub fn take_lesson(&mut self) -> Option<Lesson> {
+        self.lesson.take()
     }
 
     /// When [`Self::steps`] may have more to give, with no event before.
@@ -238,8 +306,16 @@ impl Load {
         if matches!(self.head_start, HeadStart::Due(moment) if now >= moment) {
             plan.extend(self.take_head_start(surroundings.rate));
         }
-        plan.extend(self.planner.take_plan());
-        if self.lead.is_none() && !plan.is_empty() && self.missing > surroundings.available_memory / 8 * 7 {
+        let is_too_large = self.missing > surroundings.available_memory / 8 * 7;
+        match &mut self.recall {
+            None => plan.extend(self.planner.take_plan()),
+            Some(recall) => {
+                plan.extend(self.planner.take_plan().into_iter().flat_map(|fetch| recall.admit(fetch)));
+                let most = if is_too_large { surroundings.available_memory / RECALL_SHARE } else { u64::MAX / 2 };
+                self.steps.extend(recall.due(surroundings.rate, most).into_iter().map(Step::Recall));
+            }
+        }
+        if self.lead.is_none() && !plan.is_empty() && is_too_large {
             let sizes = self.shards.iter().map(|shard| shard.size.unwrap_or(0));
             self.lead = Some(Lead::new(sizes, self.most_ahead, 2 * self.readahead));
         }
@@ -276,6 +352,16 @@ impl Load {
         }
     }
 
+    /// Whether passthrough would hide the reads that have yet to confirm a habit, or to correct it.
+    pub fn needs_to_see_reads(&self, index: usize) -> bool {
+        let is_on_trial = self.recall.as_ref().is_some_and(|recall| !recall.is_of_engine());
+        is_on_trial && !self.planner.is_whole(index) && !self.planner.was_cached(index)
+    }
+
+    pub fn shape(&self) -> Option<u64> {
+        self.planner.shape()
+    }
+
     pub fn is_larger_than_memory(&self) -> bool {
         self.lead.is_some()
     }
@@ -305,12 +391,6 @@ impl Load {
         self.shards[index].was_opened && self.shards[index].openers.is_empty()
     }
 
-    /// Whether the shards that it started with are still owed to it.
-    pub fn is_in_progress(&self, now: Instant) -> bool {
-        let is_all_taken = self.shards.iter().all(|shard| shard.was_taken);
-        self.shards.len() > 1 && self.has_begun() && !is_all_taken && now < self.last_active + PAUSE
-    }
-
     pub fn is_settled(&self, now: Instant) -> bool {
         now > self.last_active + SETTLED
     }
@@ -318,7 +398,8 @@ impl Load {
     /// Whether the next open starts afresh.
     pub fn is_over(&self, now: Instant) -> bool {
         let has_opened_all = self.shards.iter().all(|shard| shard.was_opened);
-        self.is_settled(now) && !self.is_open() && (has_opened_all || now > self.last_active + PAUSE)
+        let is_awaited = self.recall.is_some() && !self.pupil.has_begun();
+        self.is_settled(now) && !self.is_open() && !is_awaited && (has_opened_all || now > self.last_active + PAUSE)
     }
 
     fn is_open(&self) -> bool {

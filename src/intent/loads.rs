@@ -5,28 +5,26 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use weightfs_cache::BLOCK_SIZE;
 
-use super::hints::Hints;
+use super::errands::Errands;
+use super::hints::{CONFIG, Hints, Visitor};
 use super::load::Load;
 use super::model::Model;
-use super::{Mode, Reader, header};
-use crate::blocks::{Blob, Blocks, Priority, SMALL_FILE};
+use super::process::{CommandLines, Process, is_alive};
+use super::program::Program;
+use super::{Habits, Mode, Reader, header};
+use crate::blocks::{Blob, Blocks, SMALL_FILE};
 use crate::format;
 use crate::memory::Promise;
 use crate::origin::Version;
 use crate::status::ModelStatus;
-use crate::text::below;
+use crate::text::{below, split_path};
 use crate::tree::Listings;
 
 const TICK: Duration = Duration::from_millis(100);
 const REMEMBERED_LOADS: usize = 32;
 /// A loader that has not made its copies by then is serving from the mapping.
 const PROMISE_HOLDS: Duration = Duration::from_secs(600);
-/// How long a header or an index is fetched for, when nobody has asked for it yet.
-const ERRAND_LIMIT: Duration = Duration::from_secs(10);
-const HEADERS_AHEAD: usize = 16;
-const NEIGHBOURS_SEARCHED: usize = 512;
 
 pub struct Loads {
     pub(super) listings: Arc<Listings>,
@@ -35,6 +33,9 @@ pub struct Loads {
     readahead: u64,
     registry: Mutex<Registry>,
     pub(super) hints: Mutex<Hints>,
+    pub(super) habits: Habits,
+    pub(super) errands: Errands,
+    command_lines: CommandLines,
     /// By model. They outlast its load, since a loader can make its copies later.
     promises: Mutex<HashMap<String, Promised>>,
 }
@@ -52,13 +53,30 @@ struct Registry {
     members: HashMap<String, (Arc<Model>, usize)>,
     active: Vec<Arc<Model>>,
     finished: VecDeque<ModelStatus>,
-    last_lone_file: Option<String>,
 }
 
 impl Loads {
-    pub fn start(listings: Arc<Listings>, blocks: Arc<Blocks>, mode: Mode, readahead: u64) -> Arc<Self> {
-        let (registry, hints, promises) = Default::default();
-        let loads = Arc::new(Self { listings, blocks, mode, readahead, registry, hints, promises });
+    pub fn start(
+        listings: Arc<Listings>,
+        blocks: Arc<Blocks>,
+        habits: Habits,
+        mode: Mode,
+        readahead: u64,
+    ) -> Arc<Self> {
+        let (registry, hints, promises, command_lines) = Default::default();
+        let errands = Errands::new(listings.clone(), blocks.clone());
+        let loads = Arc::new(Self {
+            listings,
+            blocks,
+            mode,
+            readahead,
+            registry,
+            hints,
+            habits,
+            errands,
+            command_lines,
+            promises,
+        });
         let watcher = loads.clone();
         tokio::spawn(async move {
             loop {
@@ -71,20 +89,16 @@ impl Loads {
 
     pub fn open(self: &Arc<Self>, version: &Arc<Version>, pid: u32) -> Reader {
         tracing::trace!(path = version.path, size = version.size, pid, "open");
-        self.hints.lock().note_open(&version.path, Instant::now());
         let membership = if self.mode == Mode::Off { None } else { self.model_of(version) };
         Reader::new(self.blocks.blob(version), self.clone(), membership, pid)
     }
 
-    pub fn note_missing(&self, path: &str) {
-        tracing::trace!(path, "missing");
-        self.hints.lock().note_missing(path, Instant::now());
-    }
-
-    /// The version of a shard that a load in progress started with.
-    pub fn version_in_use(&self, path: &str) -> Option<Arc<Version>> {
-        let (model, index) = self.registry.lock().members.get(path).cloned()?;
-        model.version(index).filter(|_| model.ask(|load| load.is_in_progress(Instant::now())))
+    pub fn note_missing(&self, path: &str, pid: impl FnOnce() -> u32) {
+        if format::is_weights(path) {
+            let pid = pid();
+            tracing::trace!(path, pid, "missing");
+            self.hints.lock().note_missing(pid, path, Instant::now());
+        }
     }
 
     /// Ends a path's part in a load, because we have changed it ourselves and must see the change.
@@ -103,6 +117,8 @@ impl Loads {
     pub fn shut_down(&self) {
         let ended = std::mem::take(&mut *self.registry.lock());
         for model in &ended.active {
+            model.tell(None, |load, _| load.conclude());
+            self.learn_from(model);
             model.report();
         }
     }
@@ -123,6 +139,7 @@ impl Loads {
         let active = self.registry.lock().active.clone();
         for model in active {
             let is_fetching = model.tick(is_alive);
+            self.learn_from(&model);
             if is_fetching || !model.ask(|load| load.is_settled(Instant::now())) {
                 continue;
             }
@@ -144,7 +161,34 @@ impl Loads {
         });
     }
 
-    fn model_of(self: &Arc<Self>, version: &Version) -> Option<(Arc<Model>, usize)> {
+    fn learn_from(&self, model: &Model) {
+        if let Some(lesson) = model.take_lesson() {
+            tokio::task::block_in_place(|| self.habits.learn(lesson));
+        }
+    }
+
+    pub(super) async fn visitor(&self, pid: u32, path: &str) -> Visitor {
+        let process = Process::of(pid);
+        let program = Program::new(&self.command_lines.of(&process).await, split_path(path).0);
+        Visitor { process, program }
+    }
+
+    /// A program that has turned to one format will not want another.
+    pub(super) fn recant_other_formats(&self, chosen: &Arc<Model>, process: &Process) {
+        let active = self.registry.lock().active.clone();
+        let is_rival = |model: &&Arc<Model>| {
+            let is_awaiting_it =
+                |load: &Load| !load.has_begun() && process.lineage().any(|pid| load.loaders().contains(&pid));
+            !Arc::ptr_eq(model, chosen)
+                && format::are_same_weights(&model.paths[0], &chosen.paths[0])
+                && model.ask(is_awaiting_it)
+        };
+        for rival in active.iter().filter(is_rival) {
+            rival.tell(None, |load, _| load.recant());
+        }
+    }
+
+    pub(super) fn model_of(self: &Arc<Self>, version: &Version) -> Option<(Arc<Model>, usize)> {
         let path = &version.path;
         let mut registry = self.registry.lock();
         let mut known = registry.members.get(path).cloned();
@@ -153,12 +197,17 @@ impl Loads {
         if known.is_some() {
             return known;
         }
-        let set = format::shard_set(path).map(|set| (set.pattern(), set.paths())).filter(|set| set.1.contains(path));
+        let has_config =
+            || self.listings.known_files(split_path(path).0).is_some_and(|files| files.get(CONFIG).is_some());
+        let set = format::shard_set(path)
+            .filter(|set| set.is_surely_a_model() || has_config())
+            .map(|set| (set.pattern(), set.paths()))
+            .filter(|set| set.1.contains(path));
         let (name, paths) = match outdated.map(|(old, _)| (old.name.clone(), old.paths.clone())).or(set) {
             Some(set) => set,
             None if version.size <= SMALL_FILE => return None,
             None => {
-                self.read_headers_ahead(registry.last_lone_file.replace(path.clone()), path);
+                self.errands.note_lone_file(path);
                 (path.clone(), vec![path.clone()])
             }
         };
@@ -176,59 +225,13 @@ impl Loads {
         }
     }
 
-    /// Someone who opens two neighbours of a kind in a row is browsing, and will open the next ones too.
-    fn read_headers_ahead(self: &Arc<Self>, previous: Option<String>, path: &str) {
-        let extension = |path: &str| path.rsplit_once('.').map(|(_, extension)| extension.to_owned());
-        let is_alike = |other: &str| format::is_weights(other) && extension(other) == extension(path);
-        let next_after =
-            |path: &str| self.listings.known_files_after(path, HEADERS_AHEAD).into_iter().filter(|v| is_alike(&v.path));
-        if previous
-            .is_some_and(|previous| is_alike(&previous) && next_after(&previous).next().is_some_and(|v| v.path == path))
-        {
-            next_after(path).for_each(|version| self.fetch_first_block(version));
-        }
-    }
-
-    /// Loaders turn from the config to the index, and this saves them that round trip.
-    pub(super) fn read_indexes_ahead(&self, config: &str) {
-        let neighbours = self.listings.known_files_after(config, NEIGHBOURS_SEARCHED).into_iter();
-        for index in neighbours.filter(|file| format::is_index(&file.path) && file.size <= BLOCK_SIZE).take(2) {
-            self.fetch_first_block(index);
-        }
-    }
-
-    fn fetch_first_block(&self, version: Arc<Version>) {
-        let blocks = self.blocks.clone();
-        let errand = async move {
-            let blob = tokio::task::block_in_place(|| blocks.blob(&version));
-            let demand = blob.demand();
-            demand.want(0..1, Priority::Urgent);
-            loop {
-                let changed = blob.changed();
-                if !blob.lacks(&(0..blob.size().min(1))) {
-                    return;
-                }
-                changed.await;
-            }
-        };
-        tokio::spawn(tokio::time::timeout(ERRAND_LIMIT, errand));
-    }
-
-    pub(super) async fn study_index(self: &Arc<Self>, index: &Arc<Blob>, pid: u32) {
-        let Ok(Ok(shards)) = header::read_index(index).await else { return };
-        let (mut registry, path) = (self.registry.lock(), &index.version.path);
+    /// The model that an index ties together.
+    pub(super) async fn register_index(self: &Arc<Self>, index: &Arc<Blob>) -> Option<Arc<Model>> {
+        let shards = header::read_index(index).await.ok()?.ok()?;
+        let mut registry = self.registry.lock();
         if shards.iter().any(|shard| !registry.members.contains_key(shard)) {
-            self.register(&mut registry, path.clone(), shards.clone());
+            self.register(&mut registry, index.version.path.clone(), shards.clone());
         }
-        let Some((model, _)) = shards.first().and_then(|first| registry.members.get(first)) else { return };
-        let is_for_loading = self.hints.lock().is_index_read_for_loading(path, Instant::now());
-        tokio::spawn(model.clone().note_index_read(self.clone(), pid, is_for_loading));
+        Some(registry.members.get(shards.first()?)?.0.clone())
     }
-}
-
-/// A process that has ended stays in `/proc` until its parent has asked why.
-fn is_alive(pid: u32) -> bool {
-    let stat = std::fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
-    let after_name = stat.iter().rposition(|&byte| byte == b')').and_then(|end| stat.get(end + 2));
-    after_name.is_some_and(|state| !b"ZX".contains(state))
 }

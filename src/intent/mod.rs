@@ -1,8 +1,13 @@
 //! What a loader means: opens, misses, reads and time go in, and demands come out.
 //!
-//! `load`, `planner`, `lead`, `hints` and `waiting` are the rules. They do no I/O and take time as an argument.
-//! `loads`, `model` and `reader` feed them and carry out what they say.
+//! `load`, `planner`, `lead`, `hints`, `program`, `turns` and `waiting` are rules, and `habits` and `snapshots` hold
+//! more. They do no I/O and take time as an argument. `loads`, `model`, `reader`, `foresight` and `errands` feed them
+//! and carry out what they say.
 
+mod errands;
+pub mod examine;
+mod foresight;
+mod habits;
 pub mod header;
 mod hints;
 mod lead;
@@ -10,15 +15,21 @@ mod load;
 mod loads;
 mod model;
 mod planner;
+mod process;
+mod program;
 mod reader;
+pub mod selection;
 #[cfg(test)]
 mod simulation;
+pub mod snapshots;
 mod streams;
 #[cfg(test)]
 mod tests;
+mod turns;
 mod waiting;
 pub mod warm;
 
+pub use habits::Habits;
 pub use loads::Loads;
 pub use planner::Mode;
 pub use reader::Reader;

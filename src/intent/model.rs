@@ -9,6 +9,7 @@ use futures::StreamExt;
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
+use super::habits::Lesson;
 use super::load::{Load, Step, Surroundings};
 use super::planner::{Fetch, Tensors};
 use super::{Loads, header};
@@ -49,13 +50,21 @@ struct Held {
     blob: Arc<Blob>,
     demand: Demand,
     trickle: Option<Demand>,
+    recall: Option<Demand>,
     pushing: Pushing,
     is_streaming: bool,
 }
 
 impl Held {
     fn new(blob: Arc<Blob>) -> Self {
-        Self { demand: blob.demand(), blob, trickle: None, pushing: Pushing::Nothing, is_streaming: false }
+        Self {
+            demand: blob.demand(),
+            blob,
+            trickle: None,
+            recall: None,
+            pushing: Pushing::Nothing,
+            is_streaming: false,
+        }
     }
 }
 
@@ -106,6 +115,16 @@ impl Model {
                     concerned.extend(0..self.paths.len());
                     for held in state.shards.iter_mut().filter_map(|shard| shard.held.as_mut()) {
                         held.trickle = None;
+                    }
+                }
+                Step::Recall(Fetch { shard, bytes, priority }) => {
+                    if let Some(held) = self.hold(&mut state.shards[shard]) {
+                        held.recall.get_or_insert_with(|| held.blob.demand()).want(bytes, priority);
+                    }
+                }
+                Step::Recant => {
+                    for held in state.shards.iter_mut().filter_map(|shard| shard.held.as_mut()) {
+                        held.recall = None;
                     }
                 }
                 Step::Abandon => state.shards.iter_mut().for_each(|shard| shard.held = None),
@@ -167,11 +186,19 @@ impl Model {
         futures::stream::iter(0..self.paths.len()).for_each_concurrent(HEADERS_AT_ONCE, survey_shard).await;
     }
 
+    /// Plans for shards that are not known yet would be carried out in no order.
+    pub async fn look_up_all(&self, loads: &Loads) {
+        let look_up = async |index: usize| drop(self.look_up(loads, index).await);
+        futures::stream::iter(0..self.paths.len()).for_each_concurrent(HEADERS_AT_ONCE, look_up).await;
+    }
+
+    pub fn take_lesson(&self) -> Option<Lesson> {
+        self.state.lock().load.take_lesson()
+    }
+
     pub async fn note_index_read(self: Arc<Self>, loads: Arc<Loads>, pid: u32, is_for_loading: bool) {
         let read_at = Instant::now();
-        // Plans for shards that are not known yet would be carried out in no order.
-        let look_up = async |index: usize| drop(self.look_up(&loads, index).await);
-        futures::stream::iter(0..self.paths.len()).for_each_concurrent(HEADERS_AT_ONCE, look_up).await;
+        self.look_up_all(&loads).await;
         self.tell(None, |load, _| load.index_read(pid, is_for_loading, read_at));
         self.await_deadline().await;
     }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use weightfs_cache::{BLOCK_SIZE, Object};
 
+use super::hints::{CONFIG, PIPELINE_INDEX};
 use super::model::Model;
 use super::{Loads, Mode, waiting};
 use crate::blocks::{Blob, Demand, Gathering, Joined, Priority, Role, SMALL_FILE};
@@ -57,21 +58,50 @@ impl Reader {
         if loads.mode == Mode::Off {
             return;
         }
-        if split_path(path).1 == "config.json" {
-            loads.read_indexes_ahead(path);
+        if self.membership.is_none() && !format::is_weights(path) {
+            self.demand.want(0..SMALL_FILE, Priority::Urgent);
         }
-        if format::is_index(path) {
-            loads.study_index(&self.blob, self.pid).await;
+        match &self.membership {
+            _ if [CONFIG, PIPELINE_INDEX].contains(&split_path(path).1) => self.study_config().await,
+            _ if format::is_index(path) => self.study_index().await,
+            Some((model, index)) => self.study_shard(model, *index).await,
+            None if format::is_setting(path) => {}
+            None => loads.errands.note_small_file(&self.blob, self.pid),
         }
-        let Some((model, index)) = &self.membership else {
-            if !format::is_weights(path) {
-                self.demand.want(0..SMALL_FILE, Priority::Urgent);
+    }
+
+    async fn study_config(&self) {
+        let (loads, path) = (&self.loads, &self.blob.version.path);
+        loads.errands.fetch_companions(path);
+        let visitor = loads.visitor(self.pid, path).await;
+        loads.hints.lock().note_open(&visitor, path, Instant::now());
+        if split_path(path).1 == CONFIG && !loads.blocks.settings.offline {
+            tokio::spawn(loads.clone().follow_config(path.clone(), self.pid, visitor.program));
+        }
+    }
+
+    async fn study_index(&self) {
+        let (loads, path) = (&self.loads, &self.blob.version.path);
+        let Some(model) = loads.register_index(&self.blob).await else { return };
+        let visitor = loads.visitor(self.pid, path).await;
+        let is_for_loading = loads.hints.lock().is_index_read_for_loading(&visitor, path, Instant::now());
+        tokio::spawn(model.note_index_read(loads.clone(), self.pid, is_for_loading));
+    }
+
+    async fn study_shard(&self, model: &Arc<Model>, index: usize) {
+        let (loads, path) = (&self.loads, &self.blob.version.path);
+        let (format, visitor) = tokio::join!(model.format(index, &self.blob), loads.visitor(self.pid, path));
+        let (clues, mut is_first) = (loads.hints.lock().clues_for(&visitor, path, Instant::now()), false);
+        model.tell(Some(index), |load, now| {
+            is_first = load.note_program(visitor.program.as_ref(), clues);
+            load.studied(index, self.pid, format, clues, now);
+        });
+        if is_first {
+            loads.recant_other_formats(model, &visitor.process);
+            if let Some(program) = visitor.program.filter(|_| format.is_some()) {
+                tokio::spawn(loads.clone().follow_first_shard(model.clone(), self.pid, program));
             }
-            return;
-        };
-        let format = model.format(*index, &self.blob).await;
-        let clues = loads.hints.lock().clues_for(path, Instant::now());
-        model.tell(Some(*index), |load, now| load.studied(*index, self.pid, format, clues, now));
+        }
         model.await_deadline().await;
     }
 
@@ -85,7 +115,7 @@ impl Reader {
     /// The file that the kernel can read in our place, if there is one now.
     pub fn whole_file(&self) -> Option<Arc<Object>> {
         // Small files gain nothing from passthrough, and FUSE reads are checked against their checksums.
-        if self.blob.size() < BLOCK_SIZE || !self.blob.is_complete() {
+        if self.blob.size() < BLOCK_SIZE || !self.blob.is_complete() || self.must_be_watched() {
             return None;
         }
         let is_in_memory = self.blob.gathering() == Gathering::Done && !self.loads.blocks.settings.is_cache_in_memory;
@@ -104,7 +134,8 @@ impl Reader {
         if let Some(whole) = tokio::task::block_in_place(|| self.whole_file()) {
             return Some(whole);
         }
-        let check = (self.blob.size() >= BLOCK_SIZE).then(|| self.blob.check_on_disk())??;
+        let check =
+            (self.blob.size() >= BLOCK_SIZE && !self.must_be_watched()).then(|| self.blob.check_on_disk())??;
         let patience = if is_cache_in_memory { Duration::MAX } else { CHECK_WAIT };
         tokio::time::timeout(patience, check).await.ok()?.ok()?
     }
@@ -124,6 +155,10 @@ impl Reader {
             }
             let _ = tokio::time::timeout(waiting::OBSERVATION / 4, changed).await;
         }
+    }
+
+    fn must_be_watched(&self) -> bool {
+        self.membership.as_ref().is_some_and(|(model, index)| model.ask(|load| load.needs_to_see_reads(*index)))
     }
 
     fn may_map_memory(&self) -> bool {

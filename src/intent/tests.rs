@@ -5,9 +5,10 @@ use rangemap::RangeSet;
 use serde::Deserialize;
 
 use super::Mode;
-use super::hints::Hints;
+use super::hints::{Hints, Visitor};
 use super::load::{Load, Step, Surroundings};
 use super::planner::Tensors;
+use super::process::Process;
 use super::waiting::is_worth_waiting;
 use crate::blocks::Pushing;
 use crate::format::{self, Format};
@@ -15,6 +16,10 @@ use crate::format::{self, Format};
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
 const LOADER: u32 = 7;
+
+fn visitor(id: u32) -> Visitor {
+    Visitor { process: Process { id, ancestors: Vec::new(), started: Instant::now() }, program: None }
+}
 
 /// A load on a link that delivers at once.
 struct Rig {
@@ -99,16 +104,16 @@ fn replay(trace: &Trace) -> (u64, u64, Vec<bool>) {
         }
         rig.now = now;
         match (&**kind, is_shard) {
-            ("missing", _) => hints.note_missing(path, now),
+            ("missing", _) => hints.note_missing(LOADER, path, now),
             ("open", false) if format::is_index(path) => {
-                rig.load.index_read(LOADER, hints.is_index_read_for_loading(path, now), now);
+                rig.load.index_read(LOADER, hints.is_index_read_for_loading(&visitor(LOADER), path, now), now);
             }
-            ("open", false) => hints.note_open(path, now),
+            ("open", false) => hints.note_open(&visitor(LOADER), path, now),
             ("open", true) => {
                 head_start.get_or_insert(rig.bytes());
                 rig.open(*index);
                 let format = if path.ends_with(".bin") { Format::TorchZip } else { Format::Safetensors };
-                rig.load.studied(*index, LOADER, Some(format), hints.clues_for(path, now), now);
+                rig.load.studied(*index, LOADER, Some(format), hints.clues_for(&visitor(LOADER), path, now), now);
                 rig.follow();
                 known_whole[*index].get_or_insert(rig.load.is_whole(*index));
             }
@@ -147,9 +152,15 @@ fn a_close_that_arrives_just_after_the_next_open_is_no_sign_of_a_whole_load() {
     for (is_closed_in_time, expected) in [(true, 0), (false, 3 * GIB)] {
         let mut rig = Rig::new(Mode::Auto, &[GIB; 3], 100 * GIB);
         let mut hints = Hints::default();
-        hints.note_open("config.json", rig.now);
+        hints.note_open(&visitor(LOADER), "config.json", rig.now);
         (0..2).for_each(|shard| rig.open(shard));
-        rig.load.studied(1, LOADER, Some(Format::Safetensors), hints.clues_for("b", rig.now), rig.now);
+        rig.load.studied(
+            1,
+            LOADER,
+            Some(Format::Safetensors),
+            hints.clues_for(&visitor(LOADER), "b", rig.now),
+            rig.now,
+        );
         if is_closed_in_time {
             rig.load.close(0, LOADER);
         }

@@ -1,70 +1,27 @@
 //! Caching a model ahead of its loader.
 
+use std::collections::HashSet;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
-use futures::stream::{self, StreamExt, TryStreamExt};
+use weightfs_cache::Entry;
 
+use super::selection::Selection;
 use crate::blocks::{Blob, Blocks, Keeping, Priority};
-use crate::format;
-use crate::origin::{ErrorKind, Store, Version};
-use crate::text::{self, below, join_path, split_path};
+use crate::catalog::{self, Label};
+use crate::text::{self, is_within};
 
-const MAX_FILES: usize = 20_000;
 /// How often progress is reported.
 const PROGRESS: Duration = Duration::from_millis(25);
 
-/// The files at or below `path`. An index or a shard stands for its whole set.
-pub async fn files_of(blocks: &Arc<Blocks>, path: &str) -> anyhow::Result<Vec<Arc<Version>>> {
-    let (store, limit) = (&blocks.store, blocks.settings.read_timeout);
-    let inside = match store.list_all(&join_path(path, ""), MAX_FILES, limit).await {
-        Err(error) if error.kind == ErrorKind::Denied && !path.is_empty() => Vec::new(),
-        listed => listed?.with_context(|| format!("it holds over {MAX_FILES} files; name one model's folder"))?,
-    };
-    let files: Vec<_> = inside.into_iter().filter(|version| !version.path.ends_with('/')).map(Arc::new).collect();
-    if !files.is_empty() {
-        return Ok(files);
-    }
-    let named = existing(store, path, limit).await?.context("there is no such file or folder in the bucket")?;
-    let mut paths = format::shard_set(path).map(|set| set.paths()).unwrap_or_default();
-    if format::is_index(path) {
-        paths = super::header::read_index(&blocks.blob(&named)).await?.unwrap_or_default();
-    }
-    let others = paths.iter().filter(|other| *other != path).map(|other| existing(store, other, limit));
-    let others: Vec<_> = stream::iter(others.collect::<Vec<_>>()).buffered(32).try_collect().await?;
-    let mut files: Vec<_> = others.into_iter().flatten().chain([named]).collect();
-    files.sort_by(|a, b| a.path.cmp(&b.path));
-    Ok(files)
-}
-
-async fn existing(store: &Store, path: &str, limit: Duration) -> anyhow::Result<Option<Arc<Version>>> {
-    if path.is_empty() {
-        return Ok(None);
-    }
-    match store.head(path, limit).await {
-        Ok(version) => Ok(Some(Arc::new(version))),
-        Err(error) if error.kind == ErrorKind::NotFound => Ok(None),
-        Err(error) => Err(error.into()),
-    }
-}
-
-/// A file's path as seen from the target `path`.
-pub fn relative<'v>(path: &str, version: &'v Version) -> &'v str {
-    below(path, &version.path).unwrap_or(split_path(&version.path).1)
-}
-
-/// Leaves out the weights that a loader would not pick.
-pub fn without_duplicates(path: &str, files: Vec<Arc<Version>>) -> Vec<Arc<Version>> {
-    let chosen = format::choose_weights(&files.iter().map(|version| relative(path, version)).collect::<Vec<_>>());
-    files.into_iter().zip(chosen).filter_map(|(version, chosen)| chosen.then_some(version)).collect()
-}
-
-/// Refuses files that cannot all be in the cache together with what is pinned.
-pub fn ensure_room(blocks: &Blocks, blobs: &[Arc<Blob>]) -> anyhow::Result<()> {
+/// Refuses files that cannot all be in the cache together with what is pinned, apart from the pins `to_release`.
+pub fn ensure_room(blocks: &Blocks, blobs: &[Arc<Blob>], to_release: &[Entry]) -> anyhow::Result<()> {
     let (cache, total) = (&blocks.cache, blobs.iter().map(|blob| blob.size()).sum::<u64>());
-    let pinned =
-        cache.list().into_iter().filter(|entry| entry.pinned && !blobs.iter().any(|blob| blob.name() == entry.name));
+    let uncounted: HashSet<&str> =
+        blobs.iter().map(|blob| blob.name()).chain(to_release.iter().map(|entry| &*entry.name)).collect();
+    let pinned = cache.list().into_iter().filter(|entry| entry.pinned && !uncounted.contains(&*entry.name));
     let room = cache.usage().limit.saturating_sub(pinned.map(|entry| entry.cached_bytes).sum());
     let (total_text, room_text) = (text::size(total), text::size(room));
     ensure!(
@@ -72,6 +29,36 @@ pub fn ensure_room(blocks: &Blocks, blobs: &[Arc<Blob>]) -> anyhow::Result<()> {
         "it takes {total_text} and the cache has room for {room_text}; raise --max-cache-size, or unpin something"
     );
     Ok(())
+}
+
+/// The pinned objects of the selection's target that the bucket has since replaced or deleted.
+pub fn outdated_pins(blocks: &Blocks, selection: &Selection) -> Vec<Entry> {
+    let config = blocks.store.config();
+    let listed: Vec<Label> = selection.listed.iter().map(|version| Label::new(config, version)).collect();
+    let names: HashSet<String> = listed.iter().map(Label::name).collect();
+    let keys: HashSet<&str> = listed.iter().map(|label| &*label.key).collect();
+    let target = format!("{}{}", config.source.prefix, selection.target);
+    let is_concerned =
+        |label: Label| label.is_in(config) && (is_within(&target, &label.key) || keys.contains(&*label.key));
+    let mut entries = blocks.cache.list();
+    entries.retain(|entry| entry.pinned && !names.contains(&entry.name) && Label::of(entry).is_some_and(is_concerned));
+    entries
+}
+
+pub fn release(blocks: &Blocks, pins: &[Entry]) -> anyhow::Result<()> {
+    for entry in pins {
+        match blocks.cache.set_pinned(&entry.name, entry.size, false) {
+            Ok(()) | Err(weightfs_cache::Error::Absent) => {}
+            Err(error) => return Err(error).context("cannot release the pin of the old version"),
+        }
+    }
+    Ok(())
+}
+
+/// Makes a selection that has been filled the version that offline mounts show.
+pub fn record(cache_directory: &Path, blocks: &Blocks, selection: &Selection) -> anyhow::Result<()> {
+    catalog::warmed::record(cache_directory, blocks.store.config(), &selection.listed)
+        .with_context(|| format!("cannot write to {cache_directory:?}"))
 }
 
 /// Returns when every blob is whole and durable on the disk. `progress` is told how many bytes are there.

@@ -52,6 +52,10 @@ impl Link {
         self.estimates.lock().rate
     }
 
+    pub fn latency(&self) -> Duration {
+        Duration::from_secs_f64(self.estimates.lock().latency.unwrap_or(0.0))
+    }
+
     /// What is arriving now, where [`Self::rate`] is what could.
     pub fn current_rate(&self) -> f64 {
         let estimates = self.estimates.lock();

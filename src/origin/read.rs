@@ -171,7 +171,7 @@ impl Store {
         match &outcome {
             Ok(body) if !body.is_superseded => self.superseded.invalidate(&version.identity()),
             Err(error) if error.kind != ErrorKind::Changed => {}
-            _ => self.superseded.insert(version.identity(), ()),
+            _ => self.note_superseded(version),
         }
         let body = outcome?;
         self.note_success();

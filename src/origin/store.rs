@@ -1,6 +1,6 @@
 //! An origin, and what has been seen of it.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -8,12 +8,15 @@ use parking_lot::Mutex;
 use super::s3::S3;
 use super::{ErrorKind, Link, Origin, Result, StoreConfig, StoreError, Version, Writer};
 
+type Listener = Box<dyn Fn(&Version) + Send + Sync>;
+
 pub struct Store {
     config: StoreConfig,
     pub(super) origin: Box<dyn Origin>,
     pub link: Link,
     /// Versions that the store has said are no longer the newest, by path and tag.
     pub(super) superseded: moka::sync::Cache<(String, String), ()>,
+    on_superseded: OnceLock<Listener>,
     pub(super) last_error: Mutex<Option<String>>,
     /// The first and the latest failure since the last answer.
     pub(super) failures: Mutex<Option<(Instant, Instant)>>,
@@ -32,6 +35,7 @@ impl Store {
             origin,
             link: Link::default(),
             superseded: moka::sync::Cache::new(10_000),
+            on_superseded: OnceLock::new(),
             last_error: Mutex::default(),
             failures: Mutex::default(),
         })
@@ -47,6 +51,18 @@ impl Store {
 
     pub fn is_superseded(&self, version: &Version) -> bool {
         self.superseded.contains_key(&version.identity())
+    }
+
+    /// Names the one who is told each time that the store says so of a version.
+    pub fn listen_for_superseded(&self, listener: impl Fn(&Version) + Send + Sync + 'static) {
+        self.on_superseded.get_or_init(|| Box::new(listener));
+    }
+
+    pub(super) fn note_superseded(&self, version: &Version) {
+        self.superseded.insert(version.identity(), ());
+        if let Some(listener) = self.on_superseded.get() {
+            listener(version);
+        }
     }
 
     pub fn last_error(&self) -> Option<String> {

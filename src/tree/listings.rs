@@ -1,7 +1,8 @@
 //! The store's answers about names. One listing answers every lookup in a directory, misses included.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, OnceLock};
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use moka::ops::compute::Op;
@@ -9,8 +10,9 @@ use moka::policy::EvictionPolicy;
 use parking_lot::Mutex;
 use weightfs_cache::Cache;
 
-use super::Timed;
 use super::listing::{Coverage, Entry, Listing};
+use super::slot::{Amendment, Slot};
+use super::{Files, Timed};
 use crate::blocks::Blocks;
 use crate::catalog;
 use crate::config::MountConfig;
@@ -47,11 +49,12 @@ enum Fallback {
 pub struct Listings {
     store: Arc<Store>,
     cache: Cache,
+    cache_directory: PathBuf,
     ttl: Duration,
     patience: Duration,
     fallback: Fallback,
     slots: moka::sync::Cache<Question, Arc<Slot>>,
-    catalog: OnceLock<BTreeMap<String, Version>>,
+    catalog: Mutex<Option<BTreeMap<String, Version>>>,
     last_surveyed: Mutex<String>,
 }
 
@@ -62,52 +65,16 @@ enum Question {
     Path(String),
 }
 
-#[derive(Default)]
-struct Slot {
-    asking: tokio::sync::Mutex<()>,
-    known: Mutex<Known>,
+/// An answer will do if it was asked for at or after `since`, or less than `ttl` ago.
+#[derive(Clone, Copy)]
+struct Freshness {
+    since: Instant,
+    ttl: Duration,
 }
 
-#[derive(Default)]
-struct Known {
-    answer: Option<Arc<Listing>>,
-    /// Set while an answer is on its way, which may predate these.
-    amendments: Option<Vec<Amendment>>,
-}
-
-#[derive(Clone)]
-enum Amendment {
-    Set(String, Option<Entry>),
-    Doubt,
-}
-
-impl Amendment {
-    fn apply(self, listing: &mut Listing) {
-        match self {
-            Self::Set(name, entry) => listing.set(&name, entry),
-            Self::Doubt => listing.as_of = None,
-        }
-    }
-}
-
-impl Slot {
-    fn answer(&self, whole: bool) -> Option<Arc<Listing>> {
-        self.known.lock().answer.clone().filter(|listing| !whole || listing.coverage != Coverage::Partial)
-    }
-
-    fn accept(&self, outcome: Result<Listing>) -> Result<Arc<Listing>> {
-        let mut known = self.known.lock();
-        let amendments = known.amendments.take().unwrap_or_default();
-        let mut listing = outcome?;
-        let was_allowed = known.answer.as_ref().is_some_and(|old| old.coverage != Coverage::Denied);
-        if listing.coverage == Coverage::Denied && was_allowed {
-            // Taking the refusal at its word would turn files into directories.
-            return Err(StoreError::new(ErrorKind::Credentials, "the store now refuses a listing that it gave"));
-        }
-        for amendment in amendments {
-            amendment.apply(&mut listing);
-        }
-        Ok(known.answer.insert(Arc::new(listing)).clone())
+impl Freshness {
+    fn admits(self, listing: &Listing) -> bool {
+        listing.as_of.is_some_and(|at| at >= self.since || at.elapsed() < self.ttl)
     }
 }
 
@@ -116,13 +83,14 @@ impl Listings {
         let capacity = blocks.settings.memory_target / SHARE_OF_MEMORY;
         // A listing that is larger than the whole must still stay for as long as it is being read.
         let weight = move |_: &Question, slot: &Arc<Slot>| {
-            let entries = slot.known.lock().answer.as_ref().map_or(0, |listing| listing.heap_bytes());
+            let entries = slot.answer(false).map_or(0, |listing| listing.heap_bytes());
             ((entries + SLOT_BYTES) as u64).min(capacity / 2).min(u32::MAX.into()) as u32
         };
         let slots = moka::sync::Cache::builder().max_capacity(capacity).eviction_policy(EvictionPolicy::lru());
-        Arc::new(Self {
+        let listings = Arc::new(Self {
             store: blocks.store.clone(),
             cache: blocks.cache.clone(),
+            cache_directory: config.cache.directory.clone(),
             ttl: config.metadata_ttl,
             patience: config.read_timeout,
             fallback: match (config.offline, config.is_volume) {
@@ -131,9 +99,16 @@ impl Listings {
                 _ => Fallback::Cache,
             },
             slots: slots.weigher(weight).build(),
-            catalog: OnceLock::new(),
+            catalog: Mutex::default(),
             last_surveyed: Mutex::default(),
-        })
+        });
+        let listener = Arc::downgrade(&listings);
+        blocks.store.listen_for_superseded(move |version| {
+            if let Some(listings) = listener.upgrade() {
+                listings.note_superseded(version);
+            }
+        });
+        listings
     }
 
     /// The file at `path`, as it was a moment ago or within the time to live.
@@ -144,13 +119,41 @@ impl Listings {
         }
     }
 
-    /// The files of a directory that is already known, after `path` in name order.
-    pub fn known_files_after(&self, path: &str, most: usize) -> Vec<Arc<Version>> {
-        let (directory, name) = split_path(path);
-        let Some(listing) = self.known(&Question::Directory(directory.to_owned())) else { return Vec::new() };
-        let file =
-            |(_, entry): (_, &Entry)| if let Entry::File(version) = entry { Some(version.clone()) } else { None };
-        listing.after(name).take(most).filter_map(file).collect()
+    /// A folder as it was last listed, whatever its size.
+    pub fn whole_listing(&self, folder: &str) -> Option<Files> {
+        let listing = self.known(&Question::Directory(folder.to_owned()))?;
+        (listing.coverage == Coverage::Whole).then(|| Files::new(listing))
+    }
+
+    /// A folder as it was last listed, unless it is too large for a lookup to list or may not be listed.
+    pub fn known_files(&self, folder: &str) -> Option<Files> {
+        let listing = self.known(&Question::Directory(folder.to_owned()))?;
+        (listing.coverage == Coverage::Whole && listing.len() <= LOOKUP_PAGES * PAGE).then(|| Files::new(listing))
+    }
+
+    /// Like [`Self::known_files`], but asks for a listing that is void or from before `since`, if the store answers soon.
+    pub async fn files(self: &Arc<Self>, folder: &str, since: Option<Instant>) -> Option<Files> {
+        let question = Question::Directory(folder.to_owned());
+        let freshness = match since {
+            Some(since) => Freshness { since, ttl: Duration::ZERO },
+            None => Freshness { since: Instant::now(), ttl: Duration::MAX },
+        };
+        let is_listable = self.known(&question).is_none() || self.known_files(folder).is_some();
+        if is_listable && self.store.outage().is_zero() {
+            let _ = tokio::time::timeout(STALE_AFTER, self.answer(question, false, "", freshness)).await;
+        }
+        self.known_files(folder)
+    }
+
+    /// Voids every answer about `path`, about what is in it, and about the folders that lead to it.
+    pub fn void(&self, path: &str) {
+        *self.catalog.lock() = None;
+        for (question, slot) in self.slots.iter() {
+            let (Question::Directory(asked) | Question::Path(asked)) = &*question;
+            if is_within(path, asked) || is_within(asked, path) {
+                slot.amend(&Amendment::Doubt);
+            }
+        }
     }
 
     /// Makes the next lookup of `path` ask the store.
@@ -165,19 +168,20 @@ impl Listings {
         let timed = |listing: &Listing| Timed { value: listing.get(name).cloned(), valid_for: self.time_left(listing) };
         let earlier = self.known(&of_directory);
         let whole = earlier.clone().filter(|listing| listing.coverage == Coverage::Whole);
-        let fresh = whole.iter().cloned().chain(self.known(&of_path)).filter(|listing| self.is_fresh(listing, since));
+        let fresh =
+            whole.iter().cloned().chain(self.known(&of_path)).filter(|listing| self.within_ttl(since).admits(listing));
         if let Some(listing) = fresh.max_by_key(|listing| listing.as_of) {
             return Ok(timed(&listing));
         }
         let is_large = earlier.is_some_and(|listing| self.is_large(&listing));
         // In an outage, the directory's slot has an older answer to fall back on.
         if !is_large || self.fallback == Fallback::Offline || whole.is_some() && !self.store.outage().is_zero() {
-            let listing = self.answer(of_directory, false, name, since).await?;
+            let listing = self.answer(of_directory, false, name, self.within_ttl(since)).await?;
             if listing.coverage == Coverage::Whole {
                 return Ok(timed(&listing));
             }
         }
-        Ok(timed(&*self.answer(of_path, false, name, since).await?))
+        Ok(timed(&*self.answer(of_path, false, name, self.within_ttl(since)).await?))
     }
 
     /// All of a directory. With no `since`, any earlier listing will do.
@@ -185,7 +189,7 @@ impl Listings {
         let question = Question::Directory(directory.to_owned());
         let listing = match self.known(&question) {
             Some(listing) if since.is_none() && listing.coverage == Coverage::Whole => listing,
-            _ => self.answer(question, true, "", since.unwrap_or_else(Instant::now)).await?,
+            _ => self.answer(question, true, "", self.within_ttl(since.unwrap_or_else(Instant::now))).await?,
         };
         if listing.coverage == Coverage::Denied {
             return Err(StoreError::new(ErrorKind::Denied, "these credentials may not list the bucket"));
@@ -199,15 +203,17 @@ impl Listings {
         let question = Question::Directory(directory.to_owned());
         let listing = match self.known(&question) {
             Some(known) if known.coverage == Coverage::Partial || known.len() > LOOKUP_PAGES * PAGE => known,
-            Some(known) if self.is_large(&known) => self.answer(question, false, "", ago(LARGE_FOLDER_TTL)).await?,
-            _ => self.answer(question, false, "", Instant::now()).await?,
+            Some(known) if self.is_large(&known) => {
+                self.answer(question, false, "", self.within_ttl(ago(LARGE_FOLDER_TTL))).await?
+            }
+            _ => self.answer(question, false, "", self.within_ttl(Instant::now())).await?,
         };
         Ok(Timed { valid_for: self.time_left(&listing), value: listing })
     }
 
     pub(super) fn is_known_to_have_marker(&self, directory: &str) -> bool {
         let known = self.known(&Question::Directory(directory.to_owned()));
-        known.is_some_and(|listing| listing.has_marker && self.is_fresh(&listing, ago(LARGE_FOLDER_TTL)))
+        known.is_some_and(|listing| listing.has_marker && self.within_ttl(ago(LARGE_FOLDER_TTL)).admits(&listing))
     }
 
     /// Notes a change that we made ourselves.
@@ -223,8 +229,7 @@ impl Listings {
     pub(super) fn record_new_directory(&self, path: &str) {
         let mut empty = Listing::new(Coverage::Whole);
         empty.as_of = None;
-        let known = Mutex::new(Known { answer: Some(Arc::new(empty)), amendments: None });
-        self.slots.insert(Question::Directory(path.to_owned()), Arc::new(Slot { known, ..Slot::default() }));
+        self.slots.insert(Question::Directory(path.to_owned()), Arc::new(Slot::with(empty)));
     }
 
     /// Forgets what is in a directory, after a change to all of it.
@@ -247,25 +252,20 @@ impl Listings {
         let folders = siblings.after(name).take(FOLDERS_AHEAD).filter(|(_, entry)| matches!(entry, Entry::Directory));
         for question in folders.map(|(name, _)| Question::Directory(join_path(parent, name))) {
             if !self.slots.contains_key(&question) {
-                let listings = self.clone();
-                tokio::spawn(async move { listings.answer(question, false, "", Instant::now()).await });
+                let (listings, freshness) = (self.clone(), self.within_ttl(Instant::now()));
+                tokio::spawn(async move { listings.answer(question, false, "", freshness).await });
             }
         }
     }
 
     fn known(&self, question: &Question) -> Option<Arc<Listing>> {
-        self.slots.get(question)?.known.lock().answer.clone()
+        self.slots.get(question)?.answer(false)
     }
 
     fn amend(&self, path: &str, amendment: Amendment) {
         for question in [Question::Directory(split_path(path).0.to_owned()), Question::Path(path.to_owned())] {
-            let Some(slot) = self.slots.get(&question) else { continue };
-            let mut known = slot.known.lock();
-            if let Some(listing) = &mut known.answer {
-                amendment.clone().apply(Arc::make_mut(listing));
-            }
-            if let Some(amendments) = &mut known.amendments {
-                amendments.push(amendment.clone());
+            if let Some(slot) = self.slots.get(&question) {
+                slot.amend(&amendment);
             }
         }
     }
@@ -279,8 +279,18 @@ impl Listings {
         listing.as_of.map_or(Duration::ZERO, |at| self.ttl.saturating_sub(at.elapsed()))
     }
 
-    fn is_fresh(&self, listing: &Listing, since: Instant) -> bool {
-        listing.as_of.is_some_and(|at| at >= since) || !self.time_left(listing).is_zero()
+    fn within_ttl(&self, since: Instant) -> Freshness {
+        Freshness { since, ttl: self.ttl }
+    }
+
+    /// A listing that still shows a replaced version may be wrong about every file beside it too.
+    fn note_superseded(&self, version: &Version) {
+        let (folder, name) = split_path(&version.path);
+        let shows_it = |listing: Arc<Listing>| matches!(listing.get(name), Some(Entry::File(listed)) if listed.same_content(version));
+        let questions = [Question::Directory(folder.to_owned()), Question::Path(version.path.clone())];
+        if questions.iter().filter_map(|question| self.known(question)).any(shows_it) {
+            self.doubt(&version.path);
+        }
     }
 
     /// `name` is what the caller is after, for when only the cache can be asked.
@@ -289,17 +299,17 @@ impl Listings {
         question: Question,
         whole: bool,
         name: &str,
-        since: Instant,
+        freshness: Freshness,
     ) -> Result<Arc<Listing>> {
         let slot = self.slots.get_with_by_ref(&question, Arc::default);
         let waits_briefly = if self.store.outage() > STALE_AFTER { Duration::ZERO } else { STALE_AFTER };
         if let Some(old) = slot.answer(whole)
-            && (self.is_fresh(&old, since) || waits_briefly.is_zero() && slot.asking.try_lock().is_err())
+            && (freshness.admits(&old) || waits_briefly.is_zero() && slot.asking.try_lock().is_err())
         {
             return Ok(old);
         }
         // A task of its own, so that the answer is kept even if this caller settles for an older one.
-        let mut asking = tokio::spawn(self.clone().refresh(question.clone(), slot.clone(), whole, since));
+        let mut asking = tokio::spawn(self.clone().refresh(question.clone(), slot.clone(), whole, freshness));
         let mut wait = waits_briefly;
         loop {
             let outcome = tokio::time::timeout(wait, &mut asking).await.ok();
@@ -327,14 +337,14 @@ impl Listings {
         question: Question,
         slot: Arc<Slot>,
         whole: bool,
-        since: Instant,
+        freshness: Freshness,
     ) -> Result<Arc<Listing>> {
         let asked = Instant::now();
         let _turn = slot.asking.lock().await;
-        if let Some(listing) = slot.answer(whole).filter(|listing| self.is_fresh(listing, since)) {
+        if let Some(listing) = slot.answer(whole).filter(|listing| freshness.admits(listing)) {
             return Ok(listing);
         }
-        slot.known.lock().amendments = Some(Vec::new());
+        slot.expect_answer();
         // A program makes dozens of lookups, so they share one wait for an outage rather than each having its own.
         let limit = self.patience.saturating_sub(asked.elapsed().max(self.store.outage()));
         let outcome = self.ask(&question, whole, limit).await;
@@ -359,8 +369,8 @@ impl Listings {
     }
 
     fn cached_listing(&self, directory: &str) -> Listing {
-        let read = || catalog::cached_versions(&self.cache, self.store.config());
-        tokio::task::block_in_place(|| Listing::implied(directory, self.catalog.get_or_init(read)))
+        let read = || catalog::cached_versions(&self.cache, &self.cache_directory, self.store.config());
+        tokio::task::block_in_place(|| Listing::implied(directory, self.catalog.lock().get_or_insert_with(read)))
     }
 
     async fn ask(&self, question: &Question, whole: bool, limit: Duration) -> Result<Listing> {

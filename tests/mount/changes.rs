@@ -46,10 +46,14 @@ fn a_versioned_bucket_keeps_an_open_file_whole_even_through_a_restart() {
 fn an_open_that_meets_a_newer_object_gets_it() {
     let site = Site::new();
     site.s3.put("a", "old");
-    site.mount(&["--metadata-ttl", "indefinite"]);
-    assert_eq!(fs::metadata(site.path("a")).unwrap().len(), 3);
-    site.s3.put("a", "newer");
-    assert_eq!(fs::read(site.path("a")).unwrap(), b"newer");
+    site.s3.put("b", "old");
+    site.mount(&["--metadata-ttl", "indefinite", "--prefetch", "off", "--read-timeout", "5"]);
+    for (key, ignores_versions_query) in [("a", false), ("b", true)] {
+        site.s3.quirks().ignores_versions_query = ignores_versions_query;
+        assert_eq!(fs::metadata(site.path(key)).unwrap().len(), 3);
+        site.s3.put(key, "newer");
+        assert_eq!(fs::read(site.path(key)).unwrap(), b"newer");
+    }
 }
 
 #[test]

@@ -105,16 +105,18 @@ fn reading_headers_fetches_no_weights_and_one_listing_answers_every_stat() {
     let shards = put_model(&site.s3, 0);
     site.mount(&[]);
     for n in 1..=3 {
-        assert!(map(site.path(&shard_name(n)))[..400] == shards[n - 1][..400]);
-        assert!(!site.path(&format!("m/missing-{n}")).exists());
+        assert!(site.path(&shard_name(n)).exists() && !site.path(&format!("m/missing-{n}")).exists());
     }
-    site.unmount();
-    assert!(site.s3.take_sent() <= 4 * MIB);
     let listings = |delimiter| {
         site.s3
             .count(|request| request.parameter("prefix") == Some("m/") && request.parameter("delimiter") == delimiter)
     };
     assert_eq!((listings(Some("/")), listings(None)), (1, 1), "one for the names, and one for the folder's time");
+    for n in 1..=3 {
+        assert!(map(site.path(&shard_name(n)))[..400] == shards[n - 1][..400]);
+    }
+    site.unmount();
+    assert!(site.s3.take_sent() <= 4 * MIB);
 }
 
 #[test]

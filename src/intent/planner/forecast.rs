@@ -6,6 +6,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::slices::Share;
 use super::units::{Layer, Unit};
 use super::{Fetch, MIB, Planner, Priority, Shard};
 
@@ -44,8 +45,9 @@ struct LayerState {
 pub(super) struct Forecast {
     layers: BTreeMap<Layer, LayerState>,
     order: Order,
-    touched_bytes: u64,
-    last_touch: Option<Place>,
+    pub touched_bytes: u64,
+    /// In order.
+    pub touches: Vec<Place>,
     /// Where the last new layer, or tensor outside any layer, was entered.
     last_entry: Option<Place>,
     /// The last layers entered, the latest first.
@@ -119,7 +121,11 @@ impl Planner {
         if self.unit(place).touched {
             return;
         }
-        let previous = self.forecast.last_touch.replace(place);
+        let previous = self.forecast.touches.last().copied();
+        self.forecast.touches.push(place);
+        if let Some(previous) = previous {
+            self.note_departure(previous);
+        }
         let is_adjacent = previous.is_some_and(|last| last.shard == place.shard && last.unit.abs_diff(place.unit) == 1);
         self.forecast.dense_run = if is_adjacent { self.forecast.dense_run + 1 } else { 0 };
         let Unit { layer, expert, .. } = *self.unit(place);
@@ -127,12 +133,10 @@ impl Planner {
         if is_entry {
             self.note_entry(place, previous);
         }
-        let shard = &mut self.shards[place.shard];
-        let unit = &mut shard.units[place.unit];
+        let unit = &mut self.shards[place.shard].units[place.unit];
         (unit.touched, unit.requested) = (true, true);
-        shard.touched += unit.size();
-        self.forecast.touched_bytes += unit.size();
-        self.plan.push(Fetch { shard: place.shard, bytes: unit.reach.clone(), priority: Priority::Soon });
+        self.count_as_touched(place);
+        self.ask_for(place, Priority::Soon);
 
         if let Some(state) = layer.and_then(|layer| self.forecast.layers.get_mut(&layer)) {
             state.touched = true;
@@ -154,7 +158,7 @@ impl Planner {
         }
     }
 
-    fn unit(&self, place: Place) -> &Unit {
+    pub(super) fn unit(&self, place: Place) -> &Unit {
         &self.shards[place.shard].units[place.unit]
     }
 
@@ -190,21 +194,22 @@ impl Planner {
         }
     }
 
-    fn look_ahead(&mut self, from: Place) {
+    pub(super) fn look_ahead(&mut self, from: Place) {
         let touched = self.forecast.touched_bytes;
         let mut budget = (touched / 5).max((2 * touched).min(self.rate / 9)).min(2 * self.rate).max(2 * MIB);
         let ahead = self.forecast.walk(&self.shards, from, self.forecast.order).take(LONGEST_WALK);
         let mut chosen = Vec::new();
         for place in ahead.filter(|&place| !self.unit(place).touched && self.forecast.expects_ahead(self.unit(place))) {
             let unit = self.unit(place);
-            if unit.size() > 2 * budget {
-                if !unit.requested && budget > 0 {
+            let cost = self.slices.cost_of(unit);
+            if cost > 2 * budget {
+                if !unit.requested && budget > 0 && self.slices.share_of(unit) == Share::Whole {
                     let bytes = unit.bytes.start..unit.bytes.start + budget;
                     self.plan.push(Fetch { shard: place.shard, bytes, priority: Priority::Guess });
                 }
                 break;
             }
-            budget = budget.saturating_sub(unit.size());
+            budget = budget.saturating_sub(cost);
             chosen.push(place);
         }
         self.request(chosen);
@@ -216,7 +221,7 @@ impl Planner {
         let wanted =
             units.filter(|(_, unit)| unit.expert.is_none_or(|expert| self.forecast.all_experts.contains(&expert)));
         self.request(wanted.filter(|(_, unit)| !unit.requested).map(|(unit, _)| Place { shard, unit }).collect());
-        if self.shards[shard].units.iter().all(|unit| unit.requested) {
+        if self.slices.are_all_whole() && self.shards[shard].units.iter().all(|unit| unit.requested) {
             self.take_whole(shard);
         }
     }
@@ -235,10 +240,9 @@ impl Planner {
     }
 
     fn request(&mut self, places: Vec<Place>) {
-        for Place { shard, unit } in places {
-            let unit = &mut self.shards[shard].units[unit];
-            if !std::mem::replace(&mut unit.requested, true) {
-                self.plan.push(Fetch { shard, bytes: unit.reach.clone(), priority: Priority::Guess });
+        for place in places {
+            if !std::mem::replace(&mut self.shards[place.shard].units[place.unit].requested, true) {
+                self.ask_for(place, Priority::Guess);
             }
         }
     }

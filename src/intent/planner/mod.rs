@@ -1,8 +1,11 @@
 //! The planner: opens and reads of one model in, ranges to fetch out. It does no I/O and reads no clock.
 //!
-//! Reads become touches of tensors here. `forecast` turns touches into guesses.
+//! Reads become touches of tensors here. `forecast` turns touches into guesses, and `slices` narrows those to a
+//! rank's rows.
 
 mod forecast;
+mod memory;
+mod slices;
 #[cfg(test)]
 mod tests;
 mod units;
@@ -14,6 +17,8 @@ use serde::{Deserialize, Serialize};
 use super::streams::Streams;
 use crate::blocks::Priority;
 use forecast::{Forecast, Place};
+pub use memory::Taken;
+use slices::{Share, Slices};
 pub use units::Tensors;
 use units::Unit;
 
@@ -30,7 +35,7 @@ pub enum Mode {
     /// Fetch the tensors that the loader's reads predict, and the whole model once they point to that
     #[default]
     Auto,
-    /// Fetch the whole model from the first open
+    /// Fetch the whole model from the open of its config or of any shard
     Model,
     /// Fetch touched and predicted tensors, never the whole model on suspicion
     Tensor,
@@ -50,6 +55,8 @@ struct Shard {
     shape: Shape,
     size: u64,
     units: Vec<Unit>,
+    /// A hash of its tensors' names.
+    names: u64,
     streams: Streams,
     early_reads: Vec<(Range<u64>, bool)>,
     /// Bytes in units, and how many of them are touched. For a plain file, its size and the bytes read.
@@ -84,6 +91,7 @@ pub struct Planner {
     rate: u64,
     shards: Vec<Shard>,
     forecast: Forecast,
+    slices: Slices,
     /// The loader takes whole shards, one after another.
     sweeping: bool,
     /// Until a read has to wait for the network, the cache evidently holds what this loader wants.
@@ -96,8 +104,8 @@ impl Planner {
         // Torch advises sequential access, which doubles the window.
         let spill = 2 * readahead;
         let shards = (0..shards).map(|_| Shard::default()).collect();
-        let forecast = Forecast::default();
-        Self { mode, spill, rate: 0, shards, forecast, sweeping: false, has_missed: false, plan: Vec::new() }
+        let (forecast, slices) = Default::default();
+        Self { mode, spill, rate: 0, shards, forecast, slices, sweeping: false, has_missed: false, plan: Vec::new() }
     }
 
     pub fn set_rate(&mut self, bytes_per_second: f64) {
@@ -110,6 +118,7 @@ impl Planner {
         if shard.shape != Shape::Pending {
             return;
         }
+        shard.names = tensors.as_ref().map_or(0, Tensors::names);
         (shard.size, shard.units) = (size, tensors.map(Tensors::into_units).unwrap_or_default());
         (shard.shape, shard.weight) = match shard.units.iter().map(Unit::size).sum() {
             0 => (Shape::Plain, size),
@@ -149,6 +158,16 @@ impl Planner {
         }
     }
 
+    /// Says that fetching is under way, so that reads which do not miss are no sign of a cache that suits the loader.
+    pub fn expect_misses(&mut self) {
+        self.has_missed = true;
+    }
+
+    /// Whether a shard was wholly cached before this load.
+    pub fn was_cached(&self, index: usize) -> bool {
+        self.shards[index].shape == Shape::Cached
+    }
+
     /// Notes a read from the kernel. `missed` says that it has to wait for the network.
     pub fn read(&mut self, index: usize, bytes: Range<u64>, missed: bool) {
         if self.mode == Mode::Off || bytes.is_empty() {
@@ -184,6 +203,7 @@ impl Planner {
                 shape: old.shape,
                 size: old.size,
                 weight: old.weight,
+                names: old.names,
                 units,
                 ..Shard::default()
             });
@@ -236,19 +256,26 @@ impl Planner {
         let reached = bytes.start.saturating_sub(lag).max(first_fault)..bytes.end.saturating_sub(lag);
         let first = shard.units.partition_point(|unit| unit.bytes.end <= bytes.start.saturating_sub(lag));
         let overlapping = shard.units[first..].iter_mut().take_while(|unit| unit.bytes.start < bytes.end);
-        let mut touches = Vec::new();
+        let (mut touches, mut read_units) = (Vec::new(), Vec::new());
         for (number, unit) in (first..).zip(overlapping) {
             let overlap =
                 |range: &Range<u64>| range.end.min(unit.bytes.end).saturating_sub(range.start.max(unit.bytes.start));
             let (read_now, is_reached) = (overlap(bytes), overlap(&reached) > 0);
             unit.bytes_read += read_now;
+            read_units.extend((read_now > 0).then_some(number));
             // A fault reads around itself, so it shows in the tensor before as a read of its last part.
             let is_aimed_at = bytes.start <= unit.bytes.start || bytes.end + self.spill / 2 < unit.bytes.end;
             // A small header is read in one go, so a second read beside it is for the first tensor.
             let follows_header = unit.bytes.start < self.spill / 8 && bytes.start > 0;
             if !unit.touched && (read_now > 0 && (is_jump && is_aimed_at || follows_header) || is_reached) {
                 touches.push((number, is_jump));
-            } else if unit.touched && read_now > 0 && missed && run > self.spill && bytes.end < unit.reach.end {
+            } else if unit.touched
+                && read_now > 0
+                && missed
+                && run > self.spill
+                && bytes.end < unit.reach.end
+                && self.slices.share_of(unit) == Share::Whole
+            {
                 // The reader has overtaken the queue, or the kernel has dropped what was pushed.
                 let ahead = bytes.end..unit.reach.end.min(bytes.end + (run * 4).min(32 * MIB));
                 self.plan.push(Fetch { shard: index, bytes: ahead, priority: Priority::Urgent });
@@ -261,6 +288,11 @@ impl Planner {
             }
             self.touch(Place { shard: index, unit }, by_jump);
             self.consider_sweep(index);
+        }
+        if !self.shards[index].whole {
+            for unit in read_units {
+                self.note_slice(Place { shard: index, unit }, bytes, run);
+            }
         }
     }
 

@@ -144,6 +144,46 @@ fn a_quarter_of_the_experts_costs_little_more() {
     replay.expect("every expert", 12, 1.0);
 }
 
+/// What a rank reads of each 64 MiB tensor: its first page, and then its rows.
+fn take_rows(replay: &mut Replay, tensor: &(String, u64, u64), rank: u64, ranks: u64) {
+    let (start, rows) = (tensor.1, (tensor.2 - tensor.1) / ranks);
+    if rank > 0 {
+        replay.read(0, start & !4095..(start & !4095) + MIB);
+    }
+    replay.consume(0, &(String::new(), start + rank * rows, start + (rank + 1) * rows));
+}
+
+#[test]
+fn a_rank_gets_its_rows_and_little_more() {
+    let tensors = file((0..32).map(|layer| format!("layers.{layer}.up")), 64 * MIB);
+    for (rank, ranks) in [(0, 2), (1, 2), (0, 8), (5, 8), (7, 8), (2, 4)] {
+        let mut replay = Replay::new(Mode::Auto, std::slice::from_ref(&tensors));
+        tensors.iter().for_each(|tensor| take_rows(&mut replay, tensor, rank, ranks));
+        replay.expect(&format!("rank {rank} of {ranks}"), 6, 1.15);
+    }
+}
+
+#[test]
+fn columns_and_several_ranks_get_whole_tensors() {
+    let tensors = file((0..16).flat_map(|layer| ["down", "up"].map(|kind| format!("layers.{layer}.{kind}"))), 64 * MIB);
+    let mut replay = Replay::new(Mode::Auto, std::slice::from_ref(&tensors));
+    for tensor in &tensors {
+        if tensor.0.ends_with("down") { replay.consume(0, tensor) } else { take_rows(&mut replay, tensor, 3, 8) }
+    }
+    replay.expect("columns of one kind and rows of another", 6, 1.25);
+    for lag in [0, 3] {
+        let mut replay = Replay::new(Mode::Auto, std::slice::from_ref(&tensors));
+        for step in 0..tensors.len() + 3 * lag {
+            for rank in 0..4 {
+                if let Some(tensor) = step.checked_sub(rank * lag).and_then(|number| tensors.get(number)) {
+                    take_rows(&mut replay, tensor, rank as u64, 4);
+                }
+            }
+        }
+        replay.expect(&format!("four ranks, {lag} tensors apart"), 16, 1.0);
+    }
+}
+
 #[test]
 fn a_file_of_tiny_tensors_or_none_is_read_ahead() {
     for tensors in [file((0..250_000).map(|n| format!("t{n}")), 4096), vec![("blob".to_owned(), 0, 1 << 30)]] {

@@ -56,7 +56,12 @@ impl S3 {
             return Ok(id);
         }
         let key = self.key(&version.path);
-        let output = request!(self, list_object_versions).prefix(&key).encoding_type(EncodingType::Url).send().await?;
+        let listing = request!(self, list_object_versions).prefix(&key).encoding_type(EncodingType::Url).send().await;
+        let output = listing.map_err(StoreError::from).map_err(|error| match error.status {
+            // A store that knows nothing of versions may answer with a plain listing, however often it is asked.
+            200 => StoreError::new(ErrorKind::NotFound, "the store does not list versions"),
+            _ => error,
+        })?;
         let is_key = |found: &str| found == key || list::decode_key(found).is_some_and(|found| found == key);
         let mut versions = output.versions().iter().filter(|old| old.key().is_some_and(is_key));
         let found =

@@ -44,6 +44,7 @@ pub enum Etags {
 #[derive(Default)]
 pub struct Quirks {
     pub versioned: bool,
+    pub ignores_versions_query: bool,
     pub etags: Etags,
     pub ignores_if_match: bool,
     pub ignores_range: bool,
@@ -105,7 +106,9 @@ impl Bucket {
             _ if request.bucket != "models" => Response::error(404, "NoSuchBucket"),
             (_, "") if self.quirks.denies_listing => Response::error(403, "AccessDenied"),
             (_, key) if self.quirks.denied.contains(&key) => Response::error(403, "AccessDenied"),
-            ("GET", "") if has("versions") => self.list_versions(request.parameter("prefix").unwrap()),
+            ("GET", "") if has("versions") && !self.quirks.ignores_versions_query => {
+                self.list_versions(request.parameter("prefix").unwrap())
+            }
             ("GET", "") => self.list(request),
             ("GET", key) if has("tagging") => self.tags(key),
             ("GET" | "HEAD", _) => self.get(request),

@@ -1,0 +1,55 @@
+//! `weightfs refresh`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::output;
+use super::target::Target;
+use crate::daemon::{control, mounts};
+use crate::text::{below, is_within, printable};
+
+/// Make a mount see the bucket as it is now; loads in progress keep their version
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  weightfs refresh /mnt/models/llama")]
+pub struct Arguments {
+    /// A mount, or a folder or file on one [default: every mount of yours]
+    path: Option<PathBuf>,
+}
+
+pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
+    let places = match &arguments.path {
+        Some(path) => vec![mounts::locate(path)?],
+        None => own_mounts().map(|mounted| (mounted, String::new())).collect(),
+    };
+    anyhow::ensure!(!places.is_empty(), "you have no weightfs mount");
+    let outcomes: Vec<_> = places.iter().map(|(mounted, inside)| control::refresh(mounted, inside)).collect();
+    std::thread::sleep(outcomes.iter().flatten().copied().max().unwrap_or_default());
+    outcomes.into_iter().try_for_each(|outcome| outcome.map(drop))
+}
+
+/// Refreshes the targets on every mount that shows them. A failure is only warned of, since the TTL does the same later.
+pub(super) fn refresh_everywhere(targets: &[Target]) {
+    let mut longest = Duration::ZERO;
+    for mounted in own_mounts() {
+        let Ok(config) = control::config(&mounted) else { continue };
+        let root = config.store.source.prefix.trim_end_matches('/');
+        let is_same_bucket = |target: &&Target| {
+            let store = &target.config.store;
+            store.endpoint_url == config.store.endpoint_url && store.source.bucket == config.store.source.bucket
+        };
+        for target in targets.iter().filter(is_same_bucket) {
+            let inside = if is_within(&target.path, root) { Some("") } else { below(root, &target.path) };
+            match inside.map(|inside| control::refresh(&mounted, inside)) {
+                Some(Ok(wait)) => longest = longest.max(wait),
+                Some(Err(error)) => output::complain(&printable(&format!("warning: {error:#}"))),
+                None => {}
+            }
+        }
+    }
+    std::thread::sleep(longest);
+}
+
+fn own_mounts() -> impl Iterator<Item = mounts::Mounted> {
+    let user = nix::unistd::geteuid();
+    mounts::all().into_iter().filter(move |mounted| user.is_root() || mounted.owner == user.as_raw())
+}

@@ -1,0 +1,103 @@
+//! Finding out what is wrong with a checkpoint, from its names, indexes and headers. `warm` and `inspect` share it.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use super::header;
+use crate::blocks::{Blob, Blocks};
+use crate::format::{self, Format, Tensor, Unparsed};
+use crate::origin::{Result, Version};
+use crate::text::split_path;
+
+pub const HEADERS_AT_ONCE: usize = 32;
+/// A larger file is looked into whatever it is called, unless its extension is one of these.
+const SMALLEST_UNNAMED: u64 = 1 << 20;
+const DATA_EXTENSIONS: &[&str] = &[
+    "json", "jsonl", "txt", "csv", "model", "parquet", "arrow", "tar", "gz", "zst", "pdf", "jpg", "jpeg", "png",
+    "webp", "gif", "mp4", "wav", "flac", "mp3",
+];
+
+#[derive(Serialize)]
+pub struct Problem {
+    pub path: String,
+    pub problem: String,
+}
+
+/// What the names and indexes of some files say.
+pub struct Contents {
+    /// Every shard that is named by an index or by another shard's number.
+    shards: BTreeSet<String>,
+    target: String,
+    pub bad_indexes: Vec<Problem>,
+    pub missing: Vec<Problem>,
+}
+
+/// What a file's first bytes say.
+pub struct Finding {
+    pub format: Option<Format>,
+    pub problem: Option<Problem>,
+}
+
+impl Contents {
+    /// `files` are those at or below `target`.
+    pub async fn read(blocks: &Arc<Blocks>, target: &str, files: &[Arc<Version>]) -> Result<Self> {
+        let (mut shards, mut bad_indexes) = (BTreeSet::new(), Vec::new());
+        for file in files {
+            if let Some(set) = format::shard_set(&file.path).filter(|_| !shards.contains(&file.path)) {
+                shards.extend(set.required_paths());
+            }
+            if !format::is_index(&file.path) {
+                continue;
+            }
+            match header::read_index(&blocks.blob(file)).await? {
+                Ok(named) => shards.extend(named),
+                Err(reason) if format::is_index_of_weights(&file.path) || file.path == target => {
+                    bad_indexes.push(Problem { path: file.path.clone(), problem: reason.to_string() });
+                }
+                Err(_) => {}
+            }
+        }
+        Ok(Self { missing: missing_among(&shards, files), shards, target: target.to_owned(), bad_indexes })
+    }
+
+    /// Reads a file's header. Gives `None` for a file that holds no weights.
+    pub async fn look_into(&self, blob: &Arc<Blob>, visit: &mut (dyn FnMut(Tensor<'_>) + Send)) -> Option<Finding> {
+        let Version { path, size, .. } = &*blob.version;
+        let is_named = format::is_weights(path) || self.shards.contains(path);
+        let is_asked_for = *path == self.target && !format::is_index(path);
+        let is_large = *size > SMALLEST_UNNAMED && !format::has_extension(path, DATA_EXTENSIONS);
+        if !is_named && !is_asked_for && !is_large {
+            return None;
+        }
+        // Ollama names its blobs by their digests.
+        let may_be_anything = !is_named && !is_asked_for && split_path(path).1.contains('.');
+        let must_parse = is_named && *size == 0 || format::is_tensor_file(path);
+        let problem =
+            |problem: String| Finding { format: None, problem: Some(Problem { path: path.clone(), problem }) };
+        match header::read_layout(blob, visit).await {
+            Ok(Ok(layout)) => Some(Finding { format: Some(layout.format), problem: None }),
+            Ok(Err(Unparsed::Unknown | Unparsed::Malformed(_))) if may_be_anything => None,
+            Ok(Err(Unparsed::Unknown)) if !must_parse => Some(Finding { format: None, problem: None }),
+            Ok(Err(reason)) => Some(problem(reason.to_string())),
+            Err(error) => Some(problem(format!("unreadable: {error}"))),
+        }
+    }
+}
+
+fn missing_among(shards: &BTreeSet<String>, files: &[Arc<Version>]) -> Vec<Problem> {
+    let present: BTreeSet<&str> = files.iter().map(|file| &*file.path).collect();
+    // An index for a format that was never uploaded is harmless beside one that was.
+    let format_of = |path: &str| {
+        let extension = path.rsplit_once('.').map(|(_, extension)| extension.to_lowercase());
+        (split_path(path).0.to_owned(), extension)
+    };
+    let uploaded: BTreeSet<_> =
+        present.iter().filter(|path| format::is_weights(path)).map(|path| format_of(path)).collect();
+    let is_replaced = |path: &str| {
+        !uploaded.contains(&format_of(path)) && present.iter().any(|other| format::are_same_weights(path, other))
+    };
+    let missing = shards.iter().filter(|path| !present.contains(path.as_str()) && !is_replaced(path));
+    missing.map(|path| Problem { path: path.clone(), problem: "this shard is missing; upload it".to_owned() }).collect()
+}

@@ -1,0 +1,97 @@
+//! What programs went on to read, remembered in the cache directory by tensor names, so that it carries over to the
+//! next checkpoint of the same shape.
+
+pub(super) mod pupil;
+pub(super) mod recall;
+#[cfg(test)]
+mod tests;
+
+use std::fs;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::program::Program;
+use crate::records;
+
+const DIRECTORY: &str = "habits-v1";
+const MOST_PROGRAMS: usize = 256;
+const HABITS_OF_A_PROGRAM: usize = 8;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Habit {
+    pub invocation: String,
+    /// From the config's open to the first shard's.
+    pub pause: Duration,
+    /// `None` if it took everything, which holds for a model of any shape.
+    pub part: Option<Part>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Part {
+    /// A hash of all the model's tensor names.
+    pub shape: u64,
+    /// In the order in which they were touched: a hash of the name, and the slices that were read, if not all was.
+    pub tensors: Vec<(u64, Vec<Range<u64>>)>,
+}
+
+/// What one load has shown.
+#[derive(Debug, PartialEq)]
+pub(super) struct Lesson {
+    pub program: Program,
+    pub shape: Option<u64>,
+    /// `None` if there is nothing to gain from remembering it.
+    pub habit: Option<Habit>,
+}
+
+/// One file for each program, with the latest habit first.
+pub struct Habits {
+    directory: PathBuf,
+    /// Tenants who share a cache do not share habits.
+    tenant: Option<String>,
+}
+
+impl Habits {
+    pub fn new(cache_directory: &Path, tenant: Option<String>) -> Self {
+        Self { directory: cache_directory.join(DIRECTORY), tenant }
+    }
+
+    pub(super) fn of(&self, program: &Program) -> Vec<Habit> {
+        records::read(&self.path_of(program)).unwrap_or_default()
+    }
+
+    pub(super) fn learn(&self, lesson: Lesson) {
+        let (path, before) = (self.path_of(&lesson.program), self.of(&lesson.program));
+        let is_overruled = |old: &&Habit| {
+            old.invocation == lesson.program.invocation
+                && old.part.as_ref().is_none_or(|part| Some(part.shape) == lesson.shape)
+        };
+        let kept = before.iter().filter(|old| !is_overruled(old)).cloned();
+        let after: Vec<Habit> = lesson.habit.clone().into_iter().chain(kept).take(HABITS_OF_A_PROGRAM).collect();
+        let outcome = match after.is_empty() {
+            _ if after == before => return,
+            true => fs::remove_file(path),
+            false => records::write(&path, &after),
+        };
+        match outcome {
+            Ok(()) => self.forget_the_oldest(),
+            Err(error) => tracing::debug!("cannot remember what a program read: {error}"),
+        }
+    }
+
+    fn forget_the_oldest(&self) {
+        let files = fs::read_dir(&self.directory).into_iter().flatten().flatten();
+        let mut files: Vec<_> =
+            files.filter_map(|file| Some((file.metadata().ok()?.modified().ok()?, file.path()))).collect();
+        files.sort_unstable();
+        for (_, path) in files.iter().rev().skip(MOST_PROGRAMS) {
+            let _ = fs::remove_file(path);
+        }
+    }
+
+    fn path_of(&self, program: &Program) -> PathBuf {
+        self.directory.join(records::digest(&(&self.tenant, &program.name)))
+    }
+}

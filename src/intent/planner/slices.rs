@@ -1,0 +1,201 @@
+//! Which part of each large tensor a loader takes. A tensor-parallel rank takes the same rows of every tensor of a kind.
+//!
+//! What is learnt is the kernel's reads, so it includes their spill, and the touch of the tensor's first page.
+
+use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
+
+use rangemap::RangeSet;
+
+use super::forecast::Place;
+use super::units::Unit;
+use super::{Fetch, MIB, Planner, Priority};
+
+/// In a smaller tensor, the spill around a slice leaves little to save.
+const SMALLEST_SLICED: u64 = 16 * MIB;
+/// Reads of this much of a kind, in percent, are those of columns or of several ranks. Half and its spill stay below.
+const WHOLE_FROM: u64 = 70;
+const MOST_SLICES: usize = 32;
+/// Fetched at the first read of a tensor of which nothing is known. From there it is four times what has been read.
+const FIRST_PROBE: u64 = 16 * MIB;
+const PROBE_GROWTH: u64 = 4;
+/// Tensors before these are behind every reader.
+const MOST_UNSETTLED: usize = 256;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Share {
+    Whole,
+    /// Counted from the tensor's start.
+    Slices(Vec<Range<u64>>),
+    Unknown,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Verdict {
+    #[default]
+    Open,
+    Sliced,
+    Whole,
+}
+
+#[derive(Default)]
+struct Kind {
+    verdict: Verdict,
+    /// In any of its tensors, counted from the tensor's start.
+    read: RangeSet<u64>,
+    read_bytes: u64,
+    /// `read_bytes` when its tensors were last asked for.
+    acted_on: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Slices {
+    kinds: HashMap<u64, Kind>,
+    /// The kinds that are sliced, with their tensors' size.
+    sliced: Vec<(u64, u64)>,
+    /// Some tensor was read whole, or was only touched, as by a loader that maps them all before it reads any.
+    has_seen_whole: bool,
+    /// Wanted, and not asked for whole.
+    unsettled: VecDeque<Place>,
+}
+
+impl Slices {
+    pub fn share_of(&self, unit: &Unit) -> Share {
+        let slices_of = |kind: &u64| Share::Slices(self.kinds[kind].read.iter().cloned().collect());
+        match self.kinds.get(&unit.kind).map(|kind| kind.verdict).unwrap_or_default() {
+            _ if unit.size() < SMALLEST_SLICED => Share::Whole,
+            Verdict::Whole => Share::Whole,
+            Verdict::Sliced => slices_of(&unit.kind),
+            Verdict::Open if self.has_seen_whole && self.sliced.is_empty() => Share::Whole,
+            Verdict::Open => {
+                let alike = self.sliced.iter().rfind(|(_, size)| *size == unit.size());
+                alike.map_or(Share::Unknown, |(kind, _)| slices_of(kind))
+            }
+        }
+    }
+
+    /// The bytes that a unit is expected to cost.
+    pub fn cost_of(&self, unit: &Unit) -> u64 {
+        match self.share_of(unit) {
+            Share::Whole => unit.size(),
+            Share::Slices(slices) => slices.iter().map(|slice| slice.end - slice.start).sum(),
+            Share::Unknown => FIRST_PROBE,
+        }
+    }
+
+    pub fn are_all_whole(&self) -> bool {
+        self.sliced.is_empty() && (self.has_seen_whole || self.unsettled.is_empty())
+    }
+}
+
+impl Planner {
+    /// Asks for as much of a unit as is known to be wanted, and for the rest once that is known.
+    pub(super) fn ask_for(&mut self, place: Place, priority: Priority) {
+        if !self.fetch_share(place, priority) && !self.slices.unsettled.contains(&place) {
+            if self.slices.unsettled.len() >= MOST_UNSETTLED {
+                self.slices.unsettled.pop_front();
+            }
+            self.slices.unsettled.push_back(place);
+        }
+    }
+
+    /// Learns from the part of a read that lies in a unit. `run` is the length of the reads that led up to it.
+    pub(super) fn note_slice(&mut self, place: Place, bytes: &Range<u64>, run: u64) {
+        let unit = &mut self.shards[place.shard].units[place.unit];
+        let (start, size) = (unit.bytes.start, unit.size());
+        let within = bytes.start.saturating_sub(start)..bytes.end.min(unit.bytes.end).saturating_sub(start);
+        if size < SMALLEST_SLICED || within.is_empty() {
+            return;
+        }
+        let share = self.slices.share_of(unit);
+        let kind = self.slices.kinds.entry(unit.kind).or_default();
+        if kind.verdict == Verdict::Whole {
+            return;
+        }
+        let new_bytes: u64 = kind.read.gaps(&within).map(|gap| gap.end - gap.start).sum();
+        kind.read.insert(within.clone());
+        kind.read_bytes += new_bytes;
+        let is_foreseen = match &share {
+            Share::Whole => true,
+            Share::Slices(slices) => slices.iter().any(|slice| slice.start <= within.start && within.end <= slice.end),
+            Share::Unknown => false,
+        };
+        if !is_foreseen && unit.touched {
+            unit.bytes_unforeseen += within.end - within.start;
+            // A slice's spill is not the same in every tensor, and shows no wish for more.
+            if share == Share::Unknown || unit.bytes_unforeseen > 3 * self.spill {
+                let ahead = (PROBE_GROWTH * run.min(unit.bytes_unforeseen)).max(FIRST_PROBE);
+                let bytes = start + within.start..unit.bytes.end.min(start + within.end + ahead);
+                self.plan.push(Fetch { shard: place.shard, bytes, priority: Priority::Soon });
+            }
+        }
+        if kind.read_bytes * 100 >= size * WHOLE_FROM || kind.read.len() > MOST_SLICES {
+            *kind = Kind { verdict: Verdict::Whole, ..Kind::default() };
+            self.slices.sliced.retain(|(sliced, _)| *sliced != unit.kind);
+            self.slices.has_seen_whole = true;
+            self.reconsider();
+        } else if kind.verdict == Verdict::Sliced && kind.read_bytes >= kind.acted_on + 2 * self.spill {
+            kind.acted_on = kind.read_bytes;
+            self.reconsider();
+        }
+    }
+
+    /// Says that the loader has gone on from a unit to another.
+    pub(super) fn note_departure(&mut self, place: Place) {
+        let unit = &self.shards[place.shard].units[place.unit];
+        let Some(kind) = self.slices.kinds.get_mut(&unit.kind).filter(|kind| kind.verdict == Verdict::Open) else {
+            return;
+        };
+        if unit.bytes_read > 3 * self.spill {
+            (kind.verdict, kind.acted_on) = (Verdict::Sliced, kind.read_bytes);
+            self.slices.sliced.push((unit.kind, unit.size()));
+            self.count_as_touched(place);
+        } else if std::mem::replace(&mut self.slices.has_seen_whole, true) {
+            return;
+        }
+        self.settle();
+    }
+
+    /// Brings the totals of touched bytes in line with the unit's share.
+    pub(super) fn count_as_touched(&mut self, place: Place) {
+        let shard = &mut self.shards[place.shard];
+        let unit = &mut shard.units[place.unit];
+        let now = self.slices.cost_of(unit);
+        let before = std::mem::replace(&mut unit.counted, now);
+        shard.touched = shard.touched + now - before;
+        self.forecast.touched_bytes = self.forecast.touched_bytes + now - before;
+    }
+
+    fn reconsider(&mut self) {
+        if self.slices.unsettled.is_empty() {
+            return;
+        }
+        self.settle();
+        if let Some(&last) = self.forecast.touches.last() {
+            self.look_ahead(last);
+            self.consider_sweep(last.shard);
+        }
+    }
+
+    fn settle(&mut self) {
+        for place in std::mem::take(&mut self.slices.unsettled) {
+            let is_touched = self.unit(place).touched;
+            if is_touched {
+                self.count_as_touched(place);
+            }
+            if !self.fetch_share(place, if is_touched { Priority::Soon } else { Priority::Guess }) {
+                self.slices.unsettled.push_back(place);
+            }
+        }
+    }
+
+    /// Returns whether that was all of the unit.
+    fn fetch_share(&mut self, place: Place, priority: Priority) -> bool {
+        let unit = &self.shards[place.shard].units[place.unit];
+        let share = self.slices.share_of(unit);
+        for bytes in unit.ranges_for(&share) {
+            self.plan.push(Fetch { shard: place.shard, bytes, priority });
+        }
+        share == Share::Whole
+    }
+}

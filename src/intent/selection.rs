@@ -1,0 +1,133 @@
+//! Which files stand for a target, and which of them `warm` takes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use futures::stream::{self, StreamExt, TryStreamExt};
+use globset::GlobSet;
+
+use super::examine::{Contents, HEADERS_AT_ONCE, Problem};
+use crate::blocks::{Blob, Blocks};
+use crate::format;
+use crate::origin::{ErrorKind, Store, Version};
+use crate::text::{below, join_path, split_path};
+
+const MAX_FILES: usize = 20_000;
+const PROBLEMS_NAMED: usize = 5;
+
+/// The files at or below `path`. An index or a shard stands for its whole set.
+pub async fn files_of(blocks: &Arc<Blocks>, path: &str) -> anyhow::Result<Vec<Arc<Version>>> {
+    let (store, limit) = (&blocks.store, blocks.settings.read_timeout);
+    let inside = match store.list_all(&join_path(path, ""), MAX_FILES, limit).await {
+        Err(error) if error.kind == ErrorKind::Denied && !path.is_empty() => Vec::new(),
+        listed => listed?.with_context(|| format!("it holds over {MAX_FILES} files; name one model's folder"))?,
+    };
+    let files: Vec<_> = inside.into_iter().filter(|version| !version.path.ends_with('/')).map(Arc::new).collect();
+    if !files.is_empty() {
+        return Ok(files);
+    }
+    let named = existing(store, path, limit).await?.context("there is no such file or folder in the bucket")?;
+    let mut paths = format::shard_set(path).map(|set| set.paths()).unwrap_or_default();
+    if format::is_index(path) {
+        // The examination reports an index that cannot be read.
+        paths = super::header::read_index(&blocks.blob(&named)).await?.unwrap_or_default();
+    }
+    let others = paths.iter().filter(|other| *other != path).map(|other| existing(store, other, limit));
+    let others: Vec<_> = stream::iter(others.collect::<Vec<_>>()).buffered(HEADERS_AT_ONCE).try_collect().await?;
+    let mut files: Vec<_> = others.into_iter().flatten().chain([named]).collect();
+    if let Some(zeroth) = format::shard_set(path).map(|set| set.zeroth_path()).filter(|first| !paths.contains(first)) {
+        // Without the right to list, a store denies a key that does not exist.
+        files.extend(existing(store, &zeroth, limit).await.unwrap_or_default());
+    }
+    files.sort_by(|a, b| a.path.cmp(&b.path));
+    Ok(files)
+}
+
+async fn existing(store: &Store, path: &str, limit: Duration) -> anyhow::Result<Option<Arc<Version>>> {
+    if path.is_empty() {
+        return Ok(None);
+    }
+    match store.head(path, limit).await {
+        Ok(version) => Ok(Some(Arc::new(version))),
+        Err(error) if error.kind == ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// Globs over paths as seen from the target.
+#[derive(Clone, Default)]
+pub struct Filter {
+    /// If there are any, they take the place of our own choice among formats.
+    pub include: GlobSet,
+    pub exclude: GlobSet,
+}
+
+pub struct Selection {
+    pub target: String,
+    /// Everything that the target stands for.
+    pub listed: Vec<Arc<Version>>,
+    pub blobs: Vec<Arc<Blob>>,
+    /// Other formats and variants of the weights that were chosen.
+    pub left_out: Vec<Arc<Version>>,
+    filter: Filter,
+}
+
+impl Selection {
+    pub async fn new(blocks: &Arc<Blocks>, target: &str, filter: Filter) -> anyhow::Result<Self> {
+        let listed = files_of(blocks, target).await?;
+        let (blobs, left_out) = (Vec::new(), Vec::new());
+        let mut selection = Self { target: target.to_owned(), listed, blobs, left_out, filter };
+        for (version, verdict) in selection.listed.iter().zip(selection.choose(&[])) {
+            match verdict {
+                Some(true) => selection.blobs.push(blocks.blob(version)),
+                Some(false) => selection.left_out.push(version.clone()),
+                None => {}
+            }
+        }
+        Ok(selection)
+    }
+
+    /// Fails if the chosen files would not load.
+    pub async fn ensure_sound(&self, blocks: &Arc<Blocks>) -> anyhow::Result<()> {
+        let is_allowed = |file: &&Arc<Version>| !format::is_index(&file.path) || self.allows(&file.path);
+        let files: Vec<_> = self.listed.iter().filter(is_allowed).cloned().collect();
+        let mut contents = Contents::read(blocks, &self.target, &files).await?;
+        let (mut problems, missing) =
+            (std::mem::take(&mut contents.bad_indexes), std::mem::take(&mut contents.missing));
+        let verdicts = self.choose(&missing).split_off(self.listed.len());
+        problems.extend(missing.into_iter().zip(verdicts).filter_map(|(shard, verdict)| verdict?.then_some(shard)));
+        let looks = self.blobs.iter().map(|blob| async { contents.look_into(blob, &mut |_| ()).await });
+        let findings: Vec<_> = stream::iter(looks.collect::<Vec<_>>()).buffered(HEADERS_AT_ONCE).collect().await;
+        problems.extend(findings.into_iter().filter_map(|finding| finding?.problem));
+        if problems.is_empty() {
+            return Ok(());
+        }
+        let named = problems.iter().take(PROBLEMS_NAMED).map(|Problem { path, problem }| format!("{path}: {problem}"));
+        let mut text = named.collect::<Vec<_>>().join(". ");
+        if problems.len() > PROBLEMS_NAMED {
+            text += &format!(". `weightfs inspect` lists {} more", problems.len() - PROBLEMS_NAMED);
+        }
+        bail!("{text}. To go without a file, name it in --exclude")
+    }
+
+    /// For each listed file and then each missing one, whether it is taken. `None` where the filter says no.
+    fn choose(&self, missing: &[Problem]) -> Vec<Option<bool>> {
+        let listed = self.listed.iter().map(|version| (&*version.path, version.size));
+        let all: Vec<(&str, u64)> = listed.chain(missing.iter().map(|shard| (&*shard.path, 0))).collect();
+        let allowed = all.iter().filter(|(path, _)| self.allows(path));
+        let allowed: Vec<(&str, u64)> = allowed.map(|&(path, size)| (self.relative(path), size)).collect();
+        let mut chosen = format::choose_weights(&allowed).into_iter();
+        let is_taken = |is_chosen: bool| is_chosen || !self.filter.include.is_empty();
+        all.iter().map(|(path, _)| if self.allows(path) { chosen.next().map(is_taken) } else { None }).collect()
+    }
+
+    fn allows(&self, path: &str) -> bool {
+        let (Filter { include, exclude }, name) = (&self.filter, self.relative(path));
+        !exclude.is_match(name) && (include.is_empty() || include.is_match(name))
+    }
+
+    fn relative<'p>(&self, path: &'p str) -> &'p str {
+        below(&self.target, path).unwrap_or(split_path(path).1)
+    }
+}

@@ -1,0 +1,76 @@
+//! The latest answer to one question about names, and the changes that an answer on its way may not show.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::listing::{Coverage, Entry, Listing};
+use crate::origin::{ErrorKind, Result, StoreError};
+
+#[derive(Default)]
+pub(super) struct Slot {
+    pub asking: tokio::sync::Mutex<()>,
+    known: Mutex<Known>,
+}
+
+#[derive(Default)]
+struct Known {
+    answer: Option<Arc<Listing>>,
+    /// Set while an answer is on its way, which may predate these.
+    amendments: Option<Vec<Amendment>>,
+}
+
+#[derive(Clone)]
+pub(super) enum Amendment {
+    Set(String, Option<Entry>),
+    Doubt,
+}
+
+impl Amendment {
+    fn apply(self, listing: &mut Listing) {
+        match self {
+            Self::Set(name, entry) => listing.set(&name, entry),
+            Self::Doubt => listing.as_of = None,
+        }
+    }
+}
+
+impl Slot {
+    pub fn with(listing: Listing) -> Self {
+        Self { known: Mutex::new(Known { answer: Some(Arc::new(listing)), amendments: None }), ..Self::default() }
+    }
+
+    pub fn amend(&self, amendment: &Amendment) {
+        let mut known = self.known.lock();
+        if let Some(listing) = &mut known.answer {
+            amendment.clone().apply(Arc::make_mut(listing));
+        }
+        if let Some(amendments) = &mut known.amendments {
+            amendments.push(amendment.clone());
+        }
+    }
+
+    /// Call it before asking, and [`Self::accept`] after.
+    pub fn expect_answer(&self) {
+        self.known.lock().amendments = Some(Vec::new());
+    }
+
+    pub fn answer(&self, whole: bool) -> Option<Arc<Listing>> {
+        self.known.lock().answer.clone().filter(|listing| !whole || listing.coverage != Coverage::Partial)
+    }
+
+    pub fn accept(&self, outcome: Result<Listing>) -> Result<Arc<Listing>> {
+        let mut known = self.known.lock();
+        let amendments = known.amendments.take().unwrap_or_default();
+        let mut listing = outcome?;
+        let was_allowed = known.answer.as_ref().is_some_and(|old| old.coverage != Coverage::Denied);
+        if listing.coverage == Coverage::Denied && was_allowed {
+            // Taking the refusal at its word would turn files into directories.
+            return Err(StoreError::new(ErrorKind::Credentials, "the store now refuses a listing that it gave"));
+        }
+        for amendment in amendments {
+            amendment.apply(&mut listing);
+        }
+        Ok(known.answer.insert(Arc::new(listing)).clone())
+    }
+}
