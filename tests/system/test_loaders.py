@@ -9,9 +9,10 @@ import gguf
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 from huggingface_hub import snapshot_download
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
 
 GPT2 = "openai-community/gpt2"
 FILES = ["model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"]
@@ -79,3 +80,26 @@ def test_gguf_splits_are_understood(site, tmp_path):
     shards = json.loads(site.weightfs("inspect", site.path / "model-00002-of-00002.gguf", "--json"))["shards"]
     found = [(tensor["name"], tensor["offset"], tensor["bytes"]) for shard in shards for tensor in shard["tensors"]]
     assert found == [(tensor.name, tensor.data_offset, tensor.n_bytes) for tensor in read]
+
+
+def test_a_distributed_checkpoint_is_warmed_and_loads_offline(site, tmp_path):
+    saved = {f"layers.{n}": torch.rand(512, 1024) for n in range(4)}
+    dcp.save(saved, checkpoint_id=tmp_path / "checkpoint", no_dist=True)
+    site.store.upload(tmp_path / "checkpoint", site.prefix)
+    site.weightfs("warm", f"s3://models/{site.prefix}")
+    loaded = {name: torch.zeros_like(tensor) for name, tensor in saved.items()}
+    dcp.load(loaded, checkpoint_id=site.mount("--offline"), no_dist=True)
+    assert all(torch.equal(loaded[name], tensor) for name, tensor in saved.items())
+
+
+def test_a_model_that_is_replaced_after_its_tokenizer_was_read_is_not_mixed(site, gpt2, tmp_path):
+    for number in (1, 2):
+        config = GPT2Config(n_layer=2, n_embd=64, n_head=2, layer_norm_epsilon=number * 1e-5)
+        AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / str(number), max_shard_size="5MB")
+        AutoTokenizer.from_pretrained(gpt2, model_max_length=number * 100).save_pretrained(tmp_path / str(number))
+    site.store.upload(tmp_path / "1", site.prefix)
+    assert AutoTokenizer.from_pretrained(site.mount("--metadata-ttl", "minimal")).model_max_length == 100
+    site.store.upload(tmp_path / "2", site.prefix)
+    with pytest.raises(OSError):
+        AutoModelForCausalLM.from_pretrained(site.path)
+    assert torch.equal(logits(site.path), logits(tmp_path / "2"))

@@ -19,6 +19,8 @@ const MOST_SLICES: usize = 32;
 /// Fetched at the first read of a tensor of which nothing is known. From there it is four times what has been read.
 const FIRST_PROBE: u64 = 16 * MIB;
 const PROBE_GROWTH: u64 = 4;
+/// Most loaders take whole tensors, so up to this part of a model is fetched whole before that is known.
+const SHARE_TO_BET: u64 = 32;
 /// Tensors before these are behind every reader.
 const MOST_UNSETTLED: usize = 256;
 
@@ -55,6 +57,7 @@ pub(super) struct Slices {
     sliced: Vec<(u64, u64)>,
     /// Some tensor was read whole, or was only touched, as by a loader that maps them all before it reads any.
     has_seen_whole: bool,
+    bytes_bet: u64,
     /// Wanted, and not asked for whole.
     unsettled: VecDeque<Place>,
 }
@@ -91,6 +94,7 @@ impl Slices {
 impl Planner {
     /// Asks for as much of a unit as is known to be wanted, and for the rest once that is known.
     pub(super) fn ask_for(&mut self, place: Place, priority: Priority) {
+        self.bet_on_whole(place, priority);
         if !self.fetch_share(place, priority) && !self.slices.unsettled.contains(&place) {
             if self.slices.unsettled.len() >= MOST_UNSETTLED {
                 self.slices.unsettled.pop_front();
@@ -164,6 +168,18 @@ impl Planner {
         let before = std::mem::replace(&mut unit.counted, now);
         shard.touched = shard.touched + now - before;
         self.forecast.touched_bytes = self.forecast.touched_bytes + now - before;
+    }
+
+    fn bet_on_whole(&mut self, place: Place, priority: Priority) {
+        let unit = &self.shards[place.shard].units[place.unit];
+        if self.slices.share_of(unit) != Share::Unknown {
+            return;
+        }
+        let model_bytes: u64 = self.shards.iter().map(|shard| shard.size).sum();
+        if self.slices.bytes_bet + unit.size() <= model_bytes / SHARE_TO_BET {
+            self.slices.bytes_bet += unit.size();
+            self.plan.push(Fetch { shard: place.shard, bytes: unit.reach.clone(), priority });
+        }
     }
 
     fn reconsider(&mut self) {

@@ -159,7 +159,7 @@ fn a_rank_gets_its_rows_and_little_more() {
     for (rank, ranks) in [(0, 2), (1, 2), (0, 8), (5, 8), (7, 8), (2, 4)] {
         let mut replay = Replay::new(Mode::Auto, std::slice::from_ref(&tensors));
         tensors.iter().for_each(|tensor| take_rows(&mut replay, tensor, rank, ranks));
-        replay.expect(&format!("rank {rank} of {ranks}"), 6, 1.15);
+        replay.expect(&format!("rank {rank} of {ranks}"), 6, 1.2);
     }
 }
 

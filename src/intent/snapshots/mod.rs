@@ -103,6 +103,8 @@ impl Snapshots {
             let is_in_a_load = families.view_of(visit).is_some();
             match is_right {
                 false if !is_last_try => return Err(Refusal::LookAgain),
+                // The file has changed again since its lookup, which is no fault of the load's.
+                false if is_in_a_load && choice == Choice::Current => return Err(Refusal::LookAgain),
                 false if is_in_a_load => {
                     families.fail(visit);
                     return Err(self.mixture(path));
