@@ -126,6 +126,9 @@ async fn carry_out(target: &Target, job: &Job, pin: bool) -> anyhow::Result<Warm
     let (Job { blocks, selection, outdated_pins, .. }, start) = (job, Instant::now());
     if job.is_room_tight {
         warm::release(blocks, outdated_pins)?;
+        // A cache that has just found nothing to evict does not look again at once.
+        let to_come: u64 = selection.blobs.iter().map(|blob| blob.size() - blob.stored_bytes()).sum();
+        blocks.cache.trim(blocks.cache.usage().limit.saturating_sub(to_come));
     }
     fill(blocks, &selection.blobs).await?;
     if pin {

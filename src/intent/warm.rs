@@ -15,6 +15,8 @@ use crate::text::{self, is_within};
 
 /// How often progress is reported.
 const PROGRESS: Duration = Duration::from_millis(25);
+/// For this long, a refusal may be of a header that was read before room was made.
+const EARLIER_REFUSALS: Duration = Duration::from_secs(1);
 
 /// Refuses files that cannot all be in the cache together with what is pinned, apart from the pins `to_release`.
 pub fn ensure_room(blocks: &Blocks, blobs: &[Arc<Blob>], to_release: &[Entry]) -> anyhow::Result<()> {
@@ -78,6 +80,8 @@ pub async fn fill(blobs: &[Arc<Blob>], mut progress: impl FnMut(u64)) -> anyhow:
                 Keeping::Done => continue,
                 Keeping::UnderWay => {}
                 Keeping::Unwanted => keeper.1.want(0..u64::MAX, Priority::Guess),
+                // Joining the keepers again makes the blob try the disk again.
+                Keeping::DiskRefuses if start.elapsed() < EARLIER_REFUSALS => drop(blob.keep()),
                 Keeping::DiskRefuses => bail!(
                     "the cache disk is full, failing, or taken by models in use; free some space or choose another --cache"
                 ),
