@@ -13,7 +13,7 @@ use crate::blocks::{Blocks, Settings};
 use crate::logging::LogConfig;
 use crate::memory::MemoryTier;
 use crate::origin::{Store, StoreConfig};
-use crate::{intent, memory};
+use crate::{catalog, intent, memory};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -160,6 +160,13 @@ impl MountConfig {
             loader_copies: self.loader_copies.into(),
             is_cache_in_memory: MemoryTier::is_needless_for(&self.cache.directory),
         };
-        Ok(Blocks::start(Store::new(self.store.clone()).await?, cache, settings)?)
+        let store = Store::new(self.store.clone()).await?;
+        let (directory, endpoint) = (self.cache.directory.clone(), self.store.endpoint_url.clone());
+        store.listen_for_commits(move |commit, _| {
+            if let Err(error) = catalog::commits::record(&directory, &endpoint, commit) {
+                tracing::warn!(repository = commit.root, "its files will not show offline: {error}");
+            }
+        });
+        Ok(Blocks::start(store, cache, settings)?)
     }
 }

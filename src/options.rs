@@ -9,7 +9,7 @@ use clap::Args;
 use crate::config::{Audience, CacheConfig, MountConfig, Rights};
 use crate::daemon::mounts;
 use crate::intent;
-use crate::origin::{Source, StoreConfig};
+use crate::origin::{Service, Source, StoreConfig, Variables, is_hub_offline};
 
 const MIB: u64 = 1 << 20;
 
@@ -17,7 +17,7 @@ const MIB: u64 = 1 << 20;
 const UNSUPPORTED: &[(&str, &str)] = &[
     ("incremental-upload", "files are staged on the cache disk and published whole; --writable allows appends"),
     ("transfer-acceleration", "give the accelerated endpoint in --endpoint-url"),
-    ("dual-stack", "give the dual-stack endpoint in --endpoint-url"),
+    ("dual-stack", "set AWS_USE_DUALSTACK_ENDPOINT=true, or give the dual-stack endpoint in --endpoint-url"),
     ("cache-xz", "the cache is on local disk only"),
     ("bind", "connections follow the routing table"),
     ("upload-checksums", "uploads always carry a checksum"),
@@ -56,10 +56,11 @@ const IGNORED_OPTIONS: &[&str] = &[
 #[derive(Args, Default)]
 #[command(next_help_heading = "Store")]
 pub struct StoreOptions {
-    /// The S3 server, if it is not AWS [default: AWS_ENDPOINT_URL, or the profile's]
+    /// The server, if it is not the service's own [default: AWS_ENDPOINT_URL or the profile's, HF_ENDPOINT, the
+    /// connection string's, or STORAGE_EMULATOR_HOST]
     #[arg(long, value_name = "URL")]
     pub endpoint_url: Option<String>,
-    /// The bucket's region [default: AWS_REGION, the profile's, or the one the store names]
+    /// The bucket's region [default: AWS_REGION, the profile's, the instance's, or the one the store names]
     #[arg(long, value_parser = parse_region)]
     pub region: Option<String>,
     /// Take credentials from this profile of the AWS files
@@ -71,7 +72,11 @@ pub struct StoreOptions {
     /// Put the bucket in the URL's path, which is the default for most endpoints but AWS
     #[arg(long)]
     pub force_path_style: bool,
-    /// Also trust the certificates in this PEM file [default: AWS_CA_BUNDLE]
+    /// Put the bucket in the host's name, for a store that takes no other form
+    #[arg(long, conflicts_with = "force_path_style")]
+    pub virtual_hosted_style: bool,
+    /// Also trust the certificates in this PEM file [default: WEIGHTFS_CA_BUNDLE; for S3 also AWS_CA_BUNDLE, or the
+    /// profile's]
     #[arg(long, value_name = "FILE")]
     pub ca_bundle: Option<PathBuf>,
     /// Accept the charges of a requester-pays bucket
@@ -190,27 +195,23 @@ pub struct MountOptions {
 impl StoreOptions {
     /// Fills in from the environment what the flags leave open.
     pub fn resolve(&self, source: Source) -> anyhow::Result<StoreConfig> {
-        let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
-        let endpoint = self.endpoint_url.clone().or(variable("AWS_ENDPOINT_URL_S3")).or(variable("AWS_ENDPOINT_URL"));
-        let endpoint = endpoint.or_else(|| crate::origin::profile_endpoint(self.profile.as_deref()));
-        let endpoint_url = endpoint.as_deref().map(StoreConfig::parse_endpoint).transpose();
-        Ok(StoreConfig {
+        self.as_given(source).complete(&Variables::of_process())
+    }
+
+    fn as_given(&self, source: Source) -> StoreConfig {
+        StoreConfig {
             source,
-            endpoint_url: endpoint_url.map_err(anyhow::Error::msg).context("check --endpoint-url")?,
+            endpoint_url: self.endpoint_url.clone(),
             region: self.region.clone(),
             profile: self.profile.clone(),
             no_sign_request: self.no_sign_request,
             force_path_style: self.force_path_style,
-            ca_bundle: self
-                .ca_bundle
-                .clone()
-                .or(variable("AWS_CA_BUNDLE").map(Into::into))
-                .map(std::path::absolute)
-                .transpose()?,
+            virtual_hosted_style: self.virtual_hosted_style,
+            ca_bundle: self.ca_bundle.clone(),
             requester_pays: self.requester_pays,
             expected_bucket_owner: self.expected_bucket_owner.clone(),
             ..StoreConfig::default()
-        })
+        }
     }
 }
 
@@ -225,13 +226,19 @@ impl CacheOptions {
 }
 
 impl MountOptions {
-    pub fn resolve(&self, mut source: Source, mount_point: PathBuf, cache: CacheConfig) -> anyhow::Result<MountConfig> {
+    pub fn resolve(
+        &self,
+        mut source: Source,
+        mount_point: PathBuf,
+        cache: CacheConfig,
+        variables: &Variables,
+    ) -> anyhow::Result<MountConfig> {
         if let Some(prefix) = &self.prefix {
             anyhow::ensure!(
-                source.prefix.is_empty(),
+                source.prefix.is_empty() || source.service == Service::Hub,
                 "the prefix is given twice; leave it out of the URL or of --prefix"
             );
-            source = Source::new(&source.bucket, prefix).map_err(anyhow::Error::msg)?;
+            source = source.below(prefix).map_err(anyhow::Error::msg)?;
         }
         if cache.directory.starts_with(&mount_point) {
             bail!("the cache {:?} lies inside the mount point; choose another --cache", cache.directory);
@@ -240,14 +247,19 @@ impl MountOptions {
             (self.sse.clone(), self.sse_kms_key_id.clone(), self.storage_class.clone());
         let defaults = MountConfig::default();
         let rights = Rights::new(self.writable, self.allow_overwrite, self.allow_delete);
+        let is_hub = source.service == Service::Hub;
+        if is_hub && rights.create {
+            bail!("the Hub is mounted read-only; leave out the flags that allow changes, and save to a bucket");
+        }
         Ok(MountConfig {
             store: StoreConfig {
                 sse,
                 sse_kms_key_id,
                 storage_class,
                 part_size: self.part_size,
-                ..self.store.resolve(source)?
-            },
+                ..self.store.as_given(source)
+            }
+            .complete(variables)?,
             mount_point,
             cache,
             metadata_ttl: self.metadata_ttl.unwrap_or(rights.metadata_ttl()),
@@ -258,7 +270,7 @@ impl MountOptions {
             most_borrowed: self.max_borrowed_memory,
             loader_copies: self.loader_copies,
             rate_limit: self.maximum_throughput_gbps.map(|gigabits| gigabits * 125e6),
-            offline: self.offline,
+            offline: self.offline || is_hub && is_hub_offline(variables),
             no_passthrough: self.no_passthrough,
             no_resend: self.no_resend,
             no_exec: self.noexec,

@@ -75,6 +75,15 @@ pub fn tune_process() {
     }
 }
 
+/// mount(8) and systemd leave `HOME` unset, and the clouds' libraries look for their files nowhere else. Call it before
+/// any thread is started.
+pub fn ensure_home() {
+    if let (None, Some(home)) = (std::env::var_os("HOME"), std::env::home_dir()) {
+        // SAFETY: no other thread exists that could be reading the environment.
+        unsafe { std::env::set_var("HOME", home) };
+    }
+}
+
 /// Opens a second descriptor of a FUSE connection. Closing it fails the requests that were read through it.
 pub fn clone_fuse_device(device: BorrowedFd<'_>) -> io::Result<OwnedFd> {
     let clone = std::fs::File::options().read(true).write(true).open("/dev/fuse")?;
@@ -105,11 +114,13 @@ pub fn redirect(target: BorrowedFd<'_>, source: BorrowedFd<'_>) -> io::Result<()
 /// Gives the calling thread a descriptor table of its own that holds only `keep`. From then on it must not use
 /// or drop any other descriptor.
 pub fn isolate_descriptors(keep: BorrowedFd<'_>) -> io::Result<()> {
-    let keep = keep.as_raw_fd() as libc::c_uint;
-    // SAFETY: the first call unshares the table before it closes anything, so other threads lose nothing.
-    unsafe {
-        Errno::result(libc::syscall(libc::SYS_close_range, keep + 1, libc::c_uint::MAX, libc::CLOSE_RANGE_UNSHARE))?;
-        Errno::result(libc::syscall(libc::SYS_close_range, 0, keep.saturating_sub(1), 0))?;
+    // `close_range` would do this in one call, but came only with Linux 5.9.
+    nix::sched::unshare(nix::sched::CloneFlags::CLONE_FILES)?;
+    let names: Vec<_> = std::fs::read_dir("/proc/thread-self/fd")?.flatten().map(|entry| entry.file_name()).collect();
+    let descriptors = names.iter().filter_map(|name| name.to_str()?.parse::<RawFd>().ok());
+    for descriptor in descriptors.filter(|&descriptor| descriptor != keep.as_raw_fd()) {
+        // SAFETY: the table is this thread's own copy, so the descriptor's owner loses nothing.
+        unsafe { libc::close(descriptor) };
     }
     Ok(())
 }

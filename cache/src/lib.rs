@@ -5,6 +5,7 @@
 //! order of writes, are what make a crash safe: a block that did not reach the disk fails its check and is absent
 //! again. `docs/cache.md` gives the format.
 
+mod digest;
 mod directory;
 mod eviction;
 mod ledger;
@@ -17,6 +18,7 @@ mod sys;
 #[cfg(test)]
 mod tests;
 
+pub use digest::{fits_name, name_by_content};
 pub use directory::{Cache, Entry, Usage};
 pub use object::{Claim, Object};
 pub use seal::{Pages, Trust};
@@ -37,6 +39,9 @@ pub enum Error {
     /// The object's files were truncated or deleted from outside. Open the object again.
     #[error("the object's files were truncated or deleted")]
     Damaged,
+    /// The object is not the content that its name stands for, and has been removed.
+    #[error("the bytes do not have the SHA-256 that they should")]
+    Mismatch,
     /// Everything within the limit is pinned or in use, or the disk is full. Keep the bytes elsewhere.
     #[error("the cache is full of objects that are pinned or in use")]
     Full,

@@ -182,6 +182,11 @@ impl Object {
         self.read_checked(bytes.start, buffer)
     }
 
+    /// Removes the object although it is in use. Those who have it open or mapped keep what they have.
+    pub fn discard(&self) {
+        self.cache.discard(&self.paths, &self.map.file);
+    }
+
     fn read_checked(&self, start: u64, buffer: &mut [u8]) -> Result<()> {
         let chunks = start / CHUNK_SIZE..(start + buffer.len() as u64).div_ceil(CHUNK_SIZE);
         self.data.read_exact_at(buffer, start).map_err(|error| self.read_failure(error))?;
@@ -265,7 +270,7 @@ impl Object {
     /// Unlinks the files rather than repairing them: the kernel may have the old data file mapped into a reader,
     /// who must never see zeros where the missing part was.
     pub(crate) fn damaged(&self) -> Error {
-        self.cache.discard(&self.paths, &self.map.file);
+        self.discard();
         Error::Damaged
     }
 

@@ -8,7 +8,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use memmap2::{Advice, MmapOptions};
 use nix::fcntl::{FallocateFlags, PosixFadviseAdvice, fallocate, posix_fadvise};
+use sha2::{Digest, Sha256};
 
+use crate::digest;
 use crate::lock::{self, Mode};
 use crate::map::{self, ANY_BOOT, Seal};
 use crate::{BLOCK_SIZE, Error, Object, Result};
@@ -140,7 +142,12 @@ impl Object {
         let before = self.check_size()?;
         // Nothing outside can reach a cache in memory, so its bytes are as they were written unless some were released.
         let is_untouched = is_in_memory && self.map.seal()? == Seal::NONE;
-        if !is_untouched && self.check_blocks(pages)? > 0 || !self.is_complete() {
+        let bad_blocks = match digest::sha256_in(&self.map.header.name) {
+            _ if is_untouched => 0,
+            Some(sha256) if !is_in_memory => self.check_content(sha256, pages)?,
+            _ => self.check_blocks(pages)?,
+        };
+        if bad_blocks > 0 || !self.is_complete() {
             return Err(Error::Absent);
         }
         match self.map.set_seal(Seal::new(&before, &self.cache.boot)) {
@@ -151,26 +158,53 @@ impl Object {
         }
     }
 
+    /// Returns how many blocks were bad.
     fn check_blocks(&self, pages: Pages) -> Result<u64> {
         let bad = AtomicU64::new(0);
         self.for_each_stretch(|blocks, buffer| {
-            if pages == Pages::Keep && self.is_complete() {
-                self.read_into_huge_pages(&blocks);
-            }
-            for block in blocks.clone().filter(|&block| self.has(block)) {
-                match self.read(self.byte_range(&(block..block + 1)), buffer) {
-                    Ok(_) => {}
-                    Err(Error::Absent) => _ = bad.fetch_add(1, Ordering::Relaxed),
-                    Err(error) => return Err(error),
-                }
-            }
-            if pages == Pages::Drop {
-                let (start, length) = (blocks.start * BLOCK_SIZE, STRETCH * BLOCK_SIZE);
-                let _ = posix_fadvise(&self.data, start as i64, length as i64, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
-            }
+            bad.fetch_add(self.check_stretch(blocks, buffer, pages, |_| ())?, Ordering::Relaxed);
             Ok(())
         })?;
         Ok(bad.into_inner())
+    }
+
+    /// Like [`Self::check_blocks`], but on one thread, because a SHA-256 cannot be shared out.
+    fn check_content(&self, expected: &str, pages: Pages) -> Result<u64> {
+        let (mut sha256, mut buffer, mut bad) = (Sha256::new(), Vec::new(), 0);
+        for start in (0..self.block_count()).step_by(STRETCH as usize) {
+            let blocks = start..self.block_count().min(start + STRETCH);
+            bad += self.check_stretch(blocks, &mut buffer, pages, |bytes| sha256.update(bytes))?;
+        }
+        if bad == 0 && self.is_complete() && hex::encode(sha256.finalize()) != expected {
+            self.discard();
+            return Err(Error::Mismatch);
+        }
+        Ok(bad)
+    }
+
+    fn check_stretch(
+        &self,
+        blocks: Range<u64>,
+        buffer: &mut Vec<u8>,
+        pages: Pages,
+        mut take: impl FnMut(&[u8]),
+    ) -> Result<u64> {
+        if pages == Pages::Keep && self.is_complete() {
+            self.read_into_huge_pages(&blocks);
+        }
+        let mut bad = 0;
+        for block in blocks.clone().filter(|&block| self.has(block)) {
+            match self.read(self.byte_range(&(block..block + 1)), buffer) {
+                Ok(bytes) => take(bytes),
+                Err(Error::Absent) => bad += 1,
+                Err(error) => return Err(error),
+            }
+        }
+        if pages == Pages::Drop {
+            let (start, length) = (blocks.start * BLOCK_SIZE, STRETCH * BLOCK_SIZE);
+            let _ = posix_fadvise(&self.data, start as i64, length as i64, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
+        }
+        Ok(bad)
     }
 
     /// Plain reads would fill the page cache with smaller pages, which take twice as long to map. It is only advice,

@@ -22,8 +22,10 @@ endpointUrl: ""
 region: ""
 
 # Patterns for what volumes may name. Anyone who can create a pod can make the driver send requests to an allowed
-# endpoint, so narrow these in a shared cluster. The endpointUrl above is always allowed.
+# endpoint, so narrow these in a shared cluster. The endpointUrl above is always allowed. Any other source needs its
+# endpoint here, such as https://huggingface.co or https://*.blob.core.windows.net.
 allowedEndpoints: ["*"]
+# Names of S3 buckets, or URLs such as hf://my-org/*, az://models and gs://models. Only * covers every kind.
 allowedBuckets: ["*"]
 # Lets persistent volumes, and never inline ones, use the credentials of the driver's own pod or node.
 allowNodeCredentials: false
@@ -41,6 +43,12 @@ webIdentity:
   readServiceAccounts: true
   # Empty means AWS.
   stsEndpointUrl: ""
+
+# EKS Pod Identity, for volumes with authenticationSource pod that have no role.
+podIdentity:
+  enabled: false
+  # Empty means the agent's usual address.
+  agentUrl: ""
 
 # PEM certificates to trust as well as the usual ones.
 caBundle: ""

@@ -82,7 +82,7 @@ enum Source {
 
 impl Blob {
     pub(super) fn new(user: Joined, version: Arc<Version>) -> Self {
-        user.copies.version.get_or_init(|| version.clone());
+        user.copies.set_version(version.clone());
         Self { version, user }
     }
 
@@ -227,7 +227,7 @@ impl Blob {
     /// Reads `bytes`, fetching them ahead of everything else, and waiting up to the read timeout.
     pub async fn read<T>(self: &Arc<Self>, bytes: Range<u64>, mut consume: impl FnMut(&[u8]) -> T) -> Result<T> {
         let (start, blocks) = (Instant::now(), self.blocks());
-        let (waiting, deadline) = (self.demand(), start + blocks.settings.read_timeout);
+        let (waiting, deadline) = (self.demand(), || blocks.store.deadline(start, blocks.settings.read_timeout));
         loop {
             let changed = self.changed();
             if let Some(outcome) = self.try_read(bytes.clone(), &mut consume) {
@@ -244,9 +244,10 @@ impl Blob {
             blocks.moved.notify_waiters();
             // A failed read may have shown that another tier has the bytes.
             let has_other_source = self.look(|file| sources_of(file, &bytes).is_some());
-            if Instant::now() >= deadline
-                || !has_other_source && tokio::time::timeout_at(deadline.into(), changed).await.is_err()
-            {
+            let is_in_time = Instant::now() < deadline()
+                && (has_other_source || tokio::time::timeout_at(deadline().into(), changed).await.is_ok());
+            // The store may have asked for a wait meanwhile.
+            if !is_in_time && Instant::now() >= deadline() {
                 let cause = blocks.store.last_error().unwrap_or_else(|| "the store is slow".to_owned());
                 return Err(StoreError::new(ErrorKind::Transient, format!("timed out: {cause}")));
             }

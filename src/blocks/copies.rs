@@ -2,8 +2,8 @@
 
 use std::any::Any;
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use parking_lot::{Mutex, RwLock};
@@ -42,8 +42,8 @@ pub(super) struct Content {
 pub(super) struct Copies {
     pub id: FileId,
     pub size: u64,
-    /// As this mount names it. A file that was only found in the memory tier has none, and may be of another source.
-    pub version: OnceLock<Arc<Version>>,
+    /// As this mount last named it. A file that was only found in the memory tier has none, and may be of another source.
+    version: Mutex<Option<Arc<Version>>>,
     pub name: Arc<str>,
     pub disk: Slot,
     pub memory: Option<Slot>,
@@ -84,7 +84,7 @@ impl Copies {
             memory: memory.filter(|_| size > super::SMALL_FILE).map(slot),
             id,
             size,
-            version: OnceLock::new(),
+            version: Mutex::default(),
             name,
             pages: Mutex::default(),
             mount_hold: Mutex::default(),
@@ -93,6 +93,15 @@ impl Copies {
             has_allocated_ahead: AtomicBool::new(false),
             is_deleted: AtomicBool::new(false),
         }
+    }
+
+    pub fn version(&self) -> Option<Arc<Version>> {
+        self.version.lock().clone()
+    }
+
+    /// Content may have several names, and an earlier one may be in a repository that is closed to us.
+    pub fn set_version(&self, version: Arc<Version>) {
+        *self.version.lock() = Some(version);
     }
 
     pub fn all_blocks(&self) -> Range<u64> {

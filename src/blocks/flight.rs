@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use weightfs_cache::BLOCK_SIZE;
 
-use super::Blocks;
 use super::copies::{Content, Copies};
 use super::plan::{Block, Flight};
+use super::{Blocks, not_the_content};
 use crate::origin::{ErrorKind, Result, StoreError, Version};
 
 /// Another process that has claimed blocks and delivers none for this long is stopped, or its store is slower.
@@ -37,7 +37,7 @@ struct Flying {
 }
 
 pub(super) async fn fly(blocks: Arc<Blocks>, copies: Arc<Copies>, flight: Flight) {
-    let version = copies.version.get().expect("whoever wants a file has named its version").clone();
+    let version = copies.version().expect("whoever wants a file has named its version");
     let mut flying = Flying { rest: flight.blocks.clone(), blocks, copies, version, flight };
     let error = flying.run().await.err();
     let Flying { blocks, copies, version, flight, rest } = flying;
@@ -101,7 +101,7 @@ impl Flying {
                 Ok(Some(piece)) => piece,
                 Ok(None) => return Ok(()),
                 Err(error) if error.may_pass() && !self.is_wanted() => return Ok(()),
-                Err(error) if self.should_persist(&error, progressed.elapsed()) => continue,
+                Err(error) if self.should_persist(&error, progressed) => continue,
                 Err(error) => return Err(error),
             };
             // A piece keeps the whole of its receive buffer alive. Copying it out lets the connection use that again.
@@ -117,6 +117,10 @@ impl Flying {
                 if reached < block_end {
                     filling = Some(block);
                     break;
+                }
+                // A file of one block may never be sealed, which is when others are checked.
+                if self.copies.size <= BLOCK_SIZE && !weightfs_cache::fits_name(&self.copies.name, block.as_ref()) {
+                    return Err(not_the_content());
                 }
                 arrived.push(Content { bytes: Bytes::from_owner(block), _claim: claim.clone() });
                 // Blocks that land in aligned pairs become huge pages.
@@ -162,16 +166,17 @@ impl Flying {
         self.blocks.state.lock().plan.is_wanted(self.copies.id)
     }
 
-    fn should_persist(&self, error: &StoreError, failing_for: Duration) -> bool {
+    fn should_persist(&self, error: &StoreError, failing_since: Instant) -> bool {
         // A right that was there a moment ago has more likely expired than been withdrawn.
         let may_pass = match error.kind {
             ErrorKind::Denied | ErrorKind::Credentials if self.blocks.proofs.has(&self.copies.name) => self.is_wanted(),
-            ErrorKind::Denied => return failing_for < Duration::from_millis(700),
+            ErrorKind::Denied => return failing_since.elapsed() < Duration::from_millis(700),
             _ => error.may_pass(),
         };
         // Each reader has a timeout of its own.
         let is_waited_for = || self.blocks.state.lock().plan.is_waited_for(self.copies.id, &self.copies.all_blocks());
-        may_pass && (failing_for < self.blocks.settings.read_timeout || is_waited_for())
+        let deadline = self.blocks.store.deadline(failing_since, self.blocks.settings.read_timeout);
+        may_pass && (Instant::now() < deadline || is_waited_for())
     }
 }
 

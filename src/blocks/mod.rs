@@ -23,7 +23,7 @@ use weightfs_cache::{BLOCK_SIZE, Cache, Trust};
 
 use crate::catalog::Label;
 use crate::memory::{MemoryTier, Room};
-use crate::origin::{Store, Version};
+use crate::origin::{ErrorKind, Store, StoreError, Version};
 use crate::status::MemoryStatus;
 pub use blob::{Blob, Demand, Joined};
 pub use buffers::Buffer;
@@ -241,6 +241,12 @@ impl Blocks {
             })),
         }
     }
+}
+
+fn not_the_content() -> StoreError {
+    let message = "the store sent bytes that do not have the file's SHA-256; distrust any load that has read them, and \
+        check the mirror or proxy";
+    StoreError::new(ErrorKind::Rejected, message)
 }
 
 fn blocks_of(bytes: &Range<u64>) -> Range<u64> {

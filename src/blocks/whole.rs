@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use tokio::task::JoinHandle;
-use weightfs_cache::{Object, Trust};
+use weightfs_cache::{Error, Object, Trust};
 
 use super::copies::Slot;
 use super::plan::{Block, Ending};
@@ -118,10 +118,11 @@ impl Blob {
 
     fn checked(&self, slot: &Slot) -> Option<Arc<Object>> {
         let object = slot.get().filter(|object| object.cached_bytes() == self.size())?;
-        if slot.guard(&object, object.whole_file()).is_err() {
-            self.take_stock(self.copies().all_blocks());
-            return None;
+        match slot.guard(&object, object.whole_file().map(drop)) {
+            Ok(()) => return Some(object),
+            Err(Error::Mismatch) => self.blocks().reject(self.copies()),
+            Err(_) => self.take_stock(self.copies().all_blocks()),
         }
-        Some(object)
+        None
     }
 }

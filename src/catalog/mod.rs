@@ -1,57 +1,78 @@
 //! How object versions are named in the cache, and what the cache alone can say about a bucket.
 
+pub mod commits;
 pub mod warmed;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use weightfs_cache::{Cache, Entry};
+use serde_json::json;
+use weightfs_cache::{Cache, Entry, name_by_content};
 
 use crate::format;
-use crate::origin::{StoreConfig, Version};
+use crate::origin::{Service, StoreConfig, Version};
 use crate::text::split_path;
+
+const SHA256_DIGITS: usize = 64;
 
 /// Stored with each cached object. Fields may be added, never changed.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Label {
+    #[serde(default, skip_serializing_if = "Service::is_s3")]
+    pub service: Service,
     pub endpoint: Option<String>,
     pub bucket: String,
     pub key: String,
     pub etag: String,
     pub modified: i64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    commit: Option<Arc<str>>,
 }
 
 impl Label {
     pub fn new(config: &StoreConfig, version: &Version) -> Self {
         Self {
+            service: config.source.service,
             endpoint: config.endpoint_url.clone(),
             bucket: config.source.bucket.clone(),
             key: format!("{}{}", config.source.prefix, version.path),
             etag: version.etag.clone(),
             modified: version.modified,
+            commit: version.commit.clone(),
         }
     }
 
-    pub fn of(entry: &Entry) -> Option<Self> {
+    fn of(entry: &Entry) -> Option<Self> {
         serde_json::from_str(&entry.note).ok()
     }
 
     /// The object's name in the cache. JSON keeps any two labels apart, whatever their keys hold.
     pub fn name(&self) -> String {
-        serde_json::json!([self.endpoint, self.bucket, self.key, self.version(0, "").tag()]).to_string()
+        let Self { service, endpoint, bucket, key, etag, .. } = self;
+        let tag = self.version(0, "").tag();
+        match service {
+            Service::S3 => json!([endpoint, bucket, key, tag]).to_string(),
+            Service::Azure | Service::Gcs => json!([service, endpoint, bucket, key, tag]).to_string(),
+            // One server's word on what has a digest does not hold for another's.
+            Service::Hub if etag.len() == SHA256_DIGITS => name_by_content(etag, &json!(endpoint).to_string()),
+            Service::Hub => json!([service, endpoint, etag]).to_string(),
+        }
     }
 
     pub fn is_in(&self, config: &StoreConfig) -> bool {
-        self.endpoint == config.endpoint_url && self.bucket == config.source.bucket
+        self.service == config.source.service
+            && self.endpoint == config.endpoint_url
+            && self.bucket == config.source.bucket
     }
 
     pub fn note(&self) -> String {
-        serde_json::json!(self).to_string()
+        json!(self).to_string()
     }
 
     pub fn url(&self) -> String {
-        format!("s3://{}/{}", self.bucket, self.key)
+        self.service.url(&self.bucket, &self.key)
     }
 
     /// For two labels of one key.
@@ -60,16 +81,28 @@ impl Label {
     }
 
     fn version(&self, size: u64, path: &str) -> Version {
-        Version { path: path.to_owned(), size, etag: self.etag.clone(), modified: self.modified }
+        Version { commit: self.commit.clone(), ..Version::new(path, size, &self.etag, self.modified) }
     }
+}
+
+/// Every cached object, once under each key that it is known by. This reads the whole cache directory.
+pub fn labelled(cache: &Cache, directory: &Path) -> Vec<(Label, Entry)> {
+    let entries = cache.list();
+    let mut labelled = commits::aliases(directory, &entries);
+    let aliased: HashSet<String> = labelled.iter().map(|(_, entry)| entry.name.clone()).collect();
+    let others = entries.into_iter().filter(|entry| !aliased.contains(&entry.name));
+    labelled.extend(others.filter_map(|entry| Some((Label::of(&entry)?, entry))));
+    labelled
 }
 
 /// One cached version of each path under a source: the newest, or the one that its folder was warmed with. This reads
 /// the whole cache directory.
 pub fn cached_versions(cache: &Cache, directory: &Path, config: &StoreConfig) -> BTreeMap<String, Version> {
-    let labelled = cache.list().into_iter().filter_map(|entry| Some((Label::of(&entry)?, entry)));
+    if config.source.service == Service::Hub {
+        return commits::cached_versions(directory, config, &cache.list());
+    }
     let mut folders = BTreeMap::<String, Vec<(Label, Entry)>>::new();
-    for (label, entry) in labelled.filter(|(label, _)| label.is_in(config)) {
+    for (label, entry) in labelled(cache, directory).into_iter().filter(|(label, _)| label.is_in(config)) {
         folders.entry(split_path(&label.key).0.to_owned()).or_default().push((label, entry));
     }
     let mut versions = BTreeMap::new();

@@ -25,6 +25,11 @@ pub fn record(cache_directory: &Path, config: &StoreConfig, listed: &[Arc<Versio
     Ok(())
 }
 
+/// Whether `warm` last took this very version for its folder.
+pub fn has(cache_directory: &Path, label: &Label) -> bool {
+    read(cache_directory, label).iter().any(|warmed| warmed.key == label.key && warmed.is_same(label))
+}
+
 /// What was recorded for the folder in which `member` lies.
 pub(super) fn read(cache_directory: &Path, member: &Label) -> Vec<Label> {
     records::read(&path_of(cache_directory, member)).unwrap_or_default()

@@ -1,6 +1,6 @@
 //! `weightfs cache`.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
@@ -10,7 +10,7 @@ use weightfs_cache::{Cache, Entry, Error};
 
 use super::output::{self, percent};
 use super::target::Target;
-use crate::catalog::Label;
+use crate::catalog::{self, Label};
 use crate::options::{CacheOptions, StoreOptions, parse_mebibytes};
 use crate::text::{is_within, size};
 use crate::tree::failed;
@@ -25,7 +25,7 @@ use crate::tree::failed;
   weightfs cache verify /mnt/models/llama")]
 pub struct Arguments {
     action: Action,
-    /// Only objects at or below this s3:// URL or path on a mount [default: all]
+    /// Only objects at or below this URL or path on a mount [default: all]
     #[arg(required_if_eq_any = [("action", "pin")])]
     target: Option<String>,
     /// For prune: stop once the cache is this small; a bare number is MiB
@@ -86,11 +86,15 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     }
     let is_chosen = |label: &Label| {
         target.as_ref().is_none_or(|Target { config, path }| {
-            label.bucket == config.store.source.bucket && is_within(path, &label.key)
+            let source = &config.store.source;
+            label.service == source.service && label.bucket == source.bucket && is_within(path, &label.key)
         })
     };
-    let mut entries: Vec<_> =
-        cache.list().into_iter().filter_map(|entry| Some((Label::of(&entry).filter(is_chosen)?, entry))).collect();
+    let mut entries = catalog::labelled(&cache, &config.directory);
+    // Content that has several keys is one object, and is shown under the latest.
+    entries.sort_by_key(|(label, _)| std::cmp::Reverse(label.modified));
+    let mut shown = HashSet::new();
+    entries.retain(|(label, entry)| is_chosen(label) && shown.insert((entry.name.clone(), entry.size)));
     entries.sort_by_key(|(_, entry)| entry.last_used);
     ensure!(
         !entries.is_empty() || arguments.action != Action::Pin,
@@ -110,6 +114,9 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
             act(arguments, &cache, &label, entry, is_newest)
                 .with_context(|| format!("cannot process {}", label.url()))?,
         );
+    }
+    if arguments.action == Action::Prune {
+        catalog::commits::prune(&config.directory, &cache.list());
     }
     let (usage, bad_blocks) = (cache.usage(), rows.iter().filter_map(|row| row.bad_blocks).sum::<u64>());
     if arguments.json {
@@ -144,7 +151,7 @@ fn prune_failed_saves(
     directory: &Path,
     cache: &Cache,
 ) -> anyhow::Result<()> {
-    let url = target.map(|target| format!("s3://{}/{}", target.config.store.source.bucket, target.path));
+    let url = target.map(Target::url);
     let mut removed = Vec::new();
     for save in failed::list(directory).map(|label| label.save) {
         let is_chosen = url.as_ref().is_none_or(|url| is_within(url.trim_end_matches('/'), &save.url));

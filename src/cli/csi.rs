@@ -5,10 +5,10 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use anyhow::Context;
-use globset::{Glob, GlobSet};
+use globset::Glob;
 
 use super::target::run_async;
-use crate::csi::{self, Policy, Settings};
+use crate::csi::{self, Allowed, Policy, Settings};
 use crate::logging::{self, LogConfig, LogFormat};
 use crate::options::{CacheOptions, parse_mebibytes, parse_memory};
 
@@ -33,12 +33,15 @@ pub struct Arguments {
     /// An endpoint that volumes may name; repeat it for more [default: none but the driver's own]
     #[arg(long, value_name = "GLOB")]
     allow_endpoint: Vec<Glob>,
-    /// A bucket that volumes may name; repeat it for more [default: none]
+    /// An S3 bucket that volumes may name, or a URL such as hf://ORG/*; repeat it for more [default: none]
     #[arg(long, value_name = "GLOB")]
     allow_bucket: Vec<Glob>,
     /// Let persistent volumes use the driver's own credentials
     #[arg(long)]
     allow_node_credentials: bool,
+    /// Where the agent of EKS Pod Identity gives out keys
+    #[arg(long, value_name = "URL", default_value = "http://169.254.170.23/v1/credentials")]
+    pod_identity_url: String,
     /// Bound each volume's serving process; a bare number is MiB
     #[arg(long, value_name = "SIZE", value_parser = parse_memory)]
     memory_target: Option<u64>,
@@ -75,8 +78,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     let policy = Policy {
         cache: arguments.cache.resolve()?,
         log,
-        endpoints: GlobSet::new(arguments.allow_endpoint)?,
-        buckets: GlobSet::new(arguments.allow_bucket)?,
+        allowed: Allowed { endpoints: arguments.allow_endpoint, buckets: arguments.allow_bucket },
         lends_node_credentials: arguments.allow_node_credentials,
         memory_target: arguments.memory_target,
         most_borrowed: arguments.max_borrowed_memory,
@@ -84,6 +86,14 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
         most_staged: arguments.max_staging_size,
     };
     let node_id = arguments.node_id.unwrap_or(nix::unistd::gethostname()?.to_string_lossy().into_owned());
-    let Arguments { name, kubelet_directory, metrics_address, .. } = arguments;
-    run_async(csi::run(Settings { name, node_id, kubelet_directory, run_directory, metrics_address, policy }))
+    let Arguments { name, kubelet_directory, metrics_address, pod_identity_url, .. } = arguments;
+    run_async(csi::run(Settings {
+        name,
+        node_id,
+        kubelet_directory,
+        run_directory,
+        metrics_address,
+        pod_identity_url,
+        policy,
+    }))
 }

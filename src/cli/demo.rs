@@ -40,7 +40,7 @@ impl Mounted {
     fn new(config: MountConfig) -> anyhow::Result<Self> {
         let path = config.mount_point.clone();
         let (supervisor, _) = Supervisor::mount(config)?;
-        Ok(Self(path, Some(std::thread::spawn(move || supervisor.run()))))
+        Ok(Self(path, Some(std::thread::spawn(move || supervisor.run().map(drop)))))
     }
 }
 
@@ -83,7 +83,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
         expected.len()
     );
     say!("Loading them through mmap and checking every byte:\n");
-    let source = Source { bucket: "demo".to_owned(), prefix: String::new() };
+    let source = Source { bucket: "demo".to_owned(), ..Source::default() };
     let store = StoreConfig { source, endpoint_url: Some(endpoint), no_sign_request: true, ..StoreConfig::default() };
     let mount = |prefetch: Mode| {
         let cache = CacheConfig { directory: root.join("cache"), limit: None };

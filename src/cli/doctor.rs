@@ -13,7 +13,7 @@ use crate::daemon::kernel::{self, Unmount};
 use crate::daemon::{Supervisor, control, mounts};
 use crate::logging::LogConfig;
 use crate::options::{CacheOptions, StoreOptions};
-use crate::origin::{Access, Source, Store, StoreConfig};
+use crate::origin::{Access, Service, Source, Store, StoreConfig};
 use crate::text::{join_path, printable, rate, size};
 
 const DISK_SAMPLE_MIB: usize = 128;
@@ -23,7 +23,7 @@ const SLOW_DISK: f64 = 300e6;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  weightfs doctor\n  weightfs doctor s3://models/llama --cache /nvme/weightfs")]
 pub struct Arguments {
-    /// An s3:// URL or a path on a mount
+    /// A URL or a path on a mount
     target: Option<String>,
     /// Print the findings as JSON
     #[arg(long)]
@@ -110,7 +110,8 @@ fn check_kernel(cache: CacheConfig) -> anyhow::Result<Vec<Finding>> {
     let directory = tempfile::tempdir()?;
     let path = mounts::resolve(directory.path());
     let store = StoreConfig {
-        source: Source { bucket: "doctor".into(), prefix: String::new() },
+        source: Source { bucket: "doctor".into(), ..Source::default() },
+        region: Some("none".into()),
         no_sign_request: true,
         ..StoreConfig::default()
     };
@@ -162,12 +163,22 @@ fn check_kernel(cache: CacheConfig) -> anyhow::Result<Vec<Finding>> {
 
 async fn check_bucket(target: Target) -> anyhow::Result<Vec<Finding>> {
     let (store, url, limit) = (Store::new(target.config.store.clone()).await?, target.url(), Duration::from_secs(5));
-    let access = store.check(&join_path(&target.path, "")).await?;
+    target.require_network()?;
+    let access = store.check(&target.path).await?;
+    if let Access::Throttled(reason) = access {
+        return Ok(vec![finding("bucket", Verdict::Warning, reason)]);
+    }
     let mut findings =
         vec![finding("credentials", Verdict::Ok, format!("accepted by {}", store.config().endpoint_name()))];
+    let (list_right, read_right) = match store.config().source.service {
+        Service::S3 => ("s3:ListBucket", "s3:GetObject"),
+        Service::Gcs => ("storage.objects.list", "storage.objects.get"),
+        Service::Azure => ("the role Storage Blob Data Reader", "the role Storage Blob Data Reader"),
+        Service::Hub => ("the token to read the repository", "the token to read the repository"),
+    };
     let sample = match (access, store.head(&target.path, limit).await.ok().filter(|_| !target.path.is_empty())) {
         (_, Some(object)) => Some(object),
-        (Access::Listable, None) => store
+        (Access::Listable | Access::Throttled(_), None) => store
             .list(&join_path(&target.path, ""), true, 100, None, limit)
             .await?
             .objects
@@ -181,7 +192,7 @@ async fn check_bucket(target: Target) -> anyhow::Result<Vec<Finding>> {
             findings.push(finding(
                 "bucket",
                 Verdict::Warning,
-                format!("listing {url} is denied; allow s3:ListBucket, or use known paths"),
+                format!("listing {url} is denied; allow {list_right}, or use known paths"),
             ));
             None
         }
@@ -197,7 +208,7 @@ async fn check_bucket(target: Target) -> anyhow::Result<Vec<Finding>> {
             Err(error) => finding(
                 "bucket",
                 Verdict::Failure,
-                format!("cannot read {} ({error}); allow s3:GetObject", object.path),
+                format!("cannot read {} ({error}); allow {read_right}", object.path),
             ),
         });
     }

@@ -25,7 +25,7 @@ use crate::text::{printable, size};
 
 The exit status is 1 if the checkpoint has a problem.")]
 pub struct Arguments {
-    /// A model's folder, index or file: an s3:// URL or a path on a mount
+    /// A model's folder, index or file: a URL or a path on a mount
     target: String,
     /// List every tensor; this is the default for a single file
     #[arg(long)]

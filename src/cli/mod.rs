@@ -27,7 +27,7 @@ use clap::{CommandFactory, Parser};
 
 use crate::text::printable;
 
-/// Mounts an S3 bucket as a model directory and makes unmodified model loaders fast
+/// Mounts a bucket or the Hugging Face Hub as a model directory and makes unmodified model loaders fast
 #[derive(Parser)]
 #[command(
     name = "weightfs",
@@ -72,6 +72,7 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
+    crate::sys::ensure_home();
     match run(std::env::args_os().collect()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

@@ -17,17 +17,19 @@ use crate::daemon::kernel::{self, Unmount};
 use crate::daemon::{Program, Supervisor, control, metrics, mounts};
 use crate::logging::{self, LogConfig, LogFormat, LogTarget};
 use crate::options::{CacheOptions, MountOptions};
-use crate::origin::Source;
+use crate::origin::{Source, Variables};
 use crate::text::printable;
 
-/// Mount a bucket, or a prefix of one, on a directory
+/// Mount a bucket, a container or a repository of the Hub, or a folder of one, on a directory
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
+  weightfs mount hf://openai-community/gpt2 gpt2
   weightfs mount s3://models/llama /mnt/llama
   weightfs mount s3://models /mnt/models --endpoint-url http://minio:9000 --cache /nvme/weightfs
   weightfs mount s3://checkpoints /mnt/out --writable")]
 pub struct Arguments {
-    /// s3://BUCKET[/PREFIX], or just BUCKET
+    /// s3://BUCKET[/PREFIX], gs://BUCKET[/PREFIX], az://CONTAINER[/PREFIX], hf://ORG/REPO[@REVISION][/FOLDER], or
+    /// hf:// for every repository
     source: Source,
     /// The mount point
     directory: PathBuf,
@@ -81,10 +83,13 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
         .find(|level| level.0)
         .map(|level| level.1.to_owned());
     let log = LogConfig { format: arguments.log_format, target, level };
-    let config = MountConfig { log, ..arguments.options.resolve(arguments.source.clone(), mount_point, cache)? };
+    let config = MountConfig {
+        log,
+        ..arguments.options.resolve(arguments.source.clone(), mount_point, cache, &Variables::of_process())?
+    };
     let job = Job { config, auto_unmount: arguments.auto_unmount, metrics_address: arguments.metrics_address };
     if arguments.foreground {
-        return start(job)?.0.run();
+        return start(job)?.0.run().map(drop);
     }
     let mut command = Command::new(Program::current()?.path);
     let child = command.arg("supervise").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
@@ -106,7 +111,7 @@ pub fn supervise_detached() -> anyhow::Result<()> {
     let started = start(serde_json::from_reader(std::io::stdin())?);
     let outcome = started.as_ref().map(|started| &started.1).map_err(|error| format!("{error:#}"));
     let _ = writeln!(std::io::stdout(), "{}", serde_json::json!(outcome));
-    started?.0.run().inspect_err(|error| tracing::error!("{error:#}"))
+    started?.0.run().map(drop).inspect_err(|error| tracing::error!("{error:#}"))
 }
 
 fn start(Job { config, auto_unmount, metrics_address }: Job) -> anyhow::Result<(Supervisor, Vec<String>)> {

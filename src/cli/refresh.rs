@@ -33,11 +33,7 @@ pub(super) fn refresh_everywhere(targets: &[Target]) {
     for mounted in own_mounts() {
         let Ok(config) = control::config(&mounted) else { continue };
         let root = config.store.source.prefix.trim_end_matches('/');
-        let is_same_bucket = |target: &&Target| {
-            let store = &target.config.store;
-            store.endpoint_url == config.store.endpoint_url && store.source.bucket == config.store.source.bucket
-        };
-        for target in targets.iter().filter(is_same_bucket) {
+        for target in targets.iter().filter(|target| target.config.store.has_bucket_of(&config.store)) {
             let inside = if is_within(&target.path, root) { Some("") } else { below(root, &target.path) };
             match inside.map(|inside| control::refresh(&mounted, inside)) {
                 Some(Ok(wait)) => longest = longest.max(wait),

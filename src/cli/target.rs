@@ -1,14 +1,15 @@
-//! A command's subject: an `s3://` URL, or a path on a mount, which stands for one with that mount's settings.
+//! A command's subject: a URL, or a path on a mount, which stands for one with that mount's settings.
 
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Context;
 
+use super::output;
 use crate::config::MountConfig;
 use crate::daemon::{control, mounts};
 use crate::options::{CacheOptions, StoreOptions};
-use crate::origin::Source;
+use crate::origin::{Access, Service, Source, Variables, is_hub_offline};
 
 pub struct Target {
     /// Its source has no prefix.
@@ -24,8 +25,8 @@ impl Target {
             let (store, cache, read_timeout) = (store.resolve(source)?, cache.resolve()?, Duration::from_secs(120));
             (MountConfig { store, cache, read_timeout, ..MountConfig::default() }, String::new())
         } else {
-            let (mounted, inside) =
-                mounts::locate(Path::new(text)).context("give an s3:// URL or a path on a mount")?;
+            let (mounted, inside) = mounts::locate(Path::new(text))
+                .context("give a URL, such as s3://BUCKET/PREFIX or hf://ORG/REPO, or a path on a mount")?;
             let mut config = control::config(&mounted)?;
             // Another mount may have changed the cache's limit since.
             config.cache.limit =
@@ -40,12 +41,21 @@ impl Target {
         format!("{}{}", self.config.store.source, self.path)
     }
 
+    pub fn require_network(&self) -> anyhow::Result<()> {
+        let is_forbidden = self.config.store.source.service == Service::Hub && is_hub_offline(&Variables::of_process());
+        anyhow::ensure!(!is_forbidden, "HF_HUB_OFFLINE forbids asking the Hub; unset it");
+        Ok(())
+    }
+
     /// Fails within seconds if the store cannot be used, where a read would go on trying for minutes.
     pub async fn connect(&self) -> anyhow::Result<std::sync::Arc<crate::blocks::Blocks>> {
+        self.require_network()?;
         // A command's bytes go straight to the disk, since it does not stay to watch the memory.
         let blocks =
             MountConfig { offline: false, most_borrowed: Some(0), ..self.config.clone() }.start_blocks().await?;
-        blocks.store.check(&self.path).await?;
+        if let Access::Throttled(reason) = blocks.store.check(&self.path).await? {
+            output::complain(&format!("waiting: {reason}"));
+        }
         Ok(blocks)
     }
 }

@@ -26,9 +26,10 @@ const LEFT_OUT_NAMED: usize = 10;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   weightfs warm s3://models/llama --pin
+  weightfs warm hf://openai-community/gpt2
   weightfs warm /mnt/models/llama --include '*Q4_K_M.gguf'")]
 pub struct Arguments {
-    /// A model's folder, index or file: an s3:// URL or a path on a mount
+    /// A model's folder, index or file: a URL or a path on a mount
     #[arg(required = true, value_name = "TARGET")]
     targets: Vec<String>,
     /// Take exactly the files that match, rather than the one weight format that a loader would pick
@@ -113,7 +114,8 @@ async fn prepare(target: &Target, filter: Filter, pin: bool, sharing: &[&Job]) -
     let blocks = target.connect().await?;
     let selection = Selection::new(&blocks, &target.path, filter).await?;
     ensure!(!selection.blobs.is_empty(), "no file is left by --include and --exclude");
-    let outdated_pins = if pin { warm::outdated_pins(&blocks, &selection) } else { Vec::new() };
+    let outdated_pins =
+        if pin { warm::outdated_pins(&target.config.cache.directory, &blocks, &selection) } else { Vec::new() };
     let blobs: Vec<_> = sharing.iter().flat_map(|job| &job.selection.blobs).chain(&selection.blobs).cloned().collect();
     let released: Vec<_> = sharing.iter().flat_map(|job| &job.outdated_pins).chain(&outdated_pins).cloned().collect();
     warm::ensure_room(&blocks, &blobs, &released)?;

@@ -1,9 +1,11 @@
 //! The Kubernetes driver: a CSI node service that registers itself with kubelet.
 
+mod allowed;
 mod authority;
 mod credentials;
 pub mod keeper;
 mod proto;
+mod secrets;
 mod service;
 mod volume;
 mod volumes;
@@ -19,6 +21,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_stream::wrappers::UnixListenerStream;
 
 use crate::daemon::{control, metrics, mounts};
+pub use allowed::Allowed;
 use proto::{identity_server::IdentityServer, node_server::NodeServer, registration_server::RegistrationServer};
 use service::Service;
 pub use volume::Policy;
@@ -34,6 +37,8 @@ pub struct Settings {
     /// For the keeper's socket and the volumes' credentials. It should be in memory.
     pub run_directory: PathBuf,
     pub metrics_address: Option<SocketAddr>,
+    /// Where the agent of EKS Pod Identity gives out keys.
+    pub pod_identity_url: String,
     pub policy: Policy,
 }
 
@@ -70,6 +75,9 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     if !volumes.mounted().is_empty() {
         wait_for_keeper(&volumes, keeper::LAST_HOLDER_WAIT).await;
     }
+    // Before Linux 6.9, a serving process that ended with the driver would take its requests with it.
+    let retire = |mounted| tokio::task::spawn_blocking(move || control::retire(&mounted));
+    futures::future::join_all(volumes.mounted().into_iter().map(retire)).await;
     Ok(())
 }
 

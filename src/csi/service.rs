@@ -10,7 +10,7 @@ use super::proto::identity_server::Identity;
 use super::proto::node_server::Node;
 use super::proto::registration_server::Registration;
 use super::proto::{Empty, NodeInfo, PluginIdentity, PluginInfo, PublishRequest, RegistrationStatus, UnpublishRequest};
-use super::volumes::{Turn, Volumes};
+use super::volumes::{Likeness, Turn, Volumes};
 use super::{Settings, volume};
 use crate::daemon::mounts;
 use crate::text::printable;
@@ -53,13 +53,14 @@ impl Node for Service {
         let capability =
             request.capability.as_ref().ok_or(Status::invalid_argument("the request needs a capability"))?;
         capability.mount.as_ref().ok_or(Status::failed_precondition("weightfs has no block volumes"))?;
-        let (files, fingerprint) =
-            (CredentialFiles::new(&self.settings.run_directory, &target), volume::fingerprint(&request));
-        match self.volumes.fingerprint(&target) {
-            Some(published) if published != fingerprint => {
-                Err(Status::already_exists("the target holds another volume"))
-            }
-            Some(_) => {
+        let files = CredentialFiles::new(&self.settings, &target);
+        let fingerprints = volume::fingerprints(&request);
+        match self.volumes.compare(&target, &fingerprints) {
+            Some(Likeness::OtherVolume) => Err(Status::already_exists("the target holds another volume")),
+            Some(likeness) => {
+                if likeness == Likeness::OtherOptions {
+                    tracing::debug!(?target, "the volume's mountOptions have changed, which only new pods will see");
+                }
                 // Some kubelets answer a failed republish by deleting the directory under the running pod.
                 files
                     .update(&request)
@@ -74,7 +75,7 @@ impl Node for Service {
                 files.update(&request).await.inspect_err(|_| files.remove()).map_err(refusal(Code::InvalidArgument))?;
                 let volumes = self.volumes.clone();
                 finish(turn, Code::FailedPrecondition, move || {
-                    volumes.publish(config, fingerprint).inspect_err(|_| {
+                    volumes.publish(config, fingerprints).inspect_err(|_| {
                         files.remove();
                         let _ = std::fs::remove_dir(target);
                     })
@@ -86,7 +87,7 @@ impl Node for Service {
 
     async fn unpublish(&self, request: Request<UnpublishRequest>) -> Answer<Empty> {
         let (target, turn) = self.begin(&request.get_ref().volume_id, &request.get_ref().target_path)?;
-        let (files, volumes) = (CredentialFiles::new(&self.settings.run_directory, &target), self.volumes.clone());
+        let (files, volumes) = (CredentialFiles::new(&self.settings, &target), self.volumes.clone());
         finish(turn, Code::Internal, move || volumes.unpublish(&target).map(|()| files.remove())).await
     }
 

@@ -2,16 +2,17 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{anyhow, bail, ensure};
 use clap::Parser;
-use globset::GlobSet;
 use sha2::{Digest, Sha256};
 
+use super::allowed::{self, Allowed};
 use super::proto::PublishRequest;
+use super::secrets;
 use crate::config::{Audience, CacheConfig, MountConfig, Rights};
 use crate::logging::LogConfig;
 use crate::options::{MountOptions, join_flag, refuse_unsupported, split_option};
-use crate::origin::Source;
+use crate::origin::{Service, Source, Variables};
 
 pub const KUBELET_PREFIX: &str = "csi.storage.k8s.io/";
 /// Attributes that stand for a flag.
@@ -22,7 +23,7 @@ const FLAGS: [(&str, &str); 5] = [
     ("prefetch", "prefetch"),
     ("metadataTtl", "metadata-ttl"),
 ];
-const OTHER_ATTRIBUTES: [&str; 5] = ["bucketName", "warm", "writable", "authenticationSource", "roleArn"];
+const OTHER_ATTRIBUTES: [&str; 6] = ["source", "bucketName", "warm", "writable", "authenticationSource", "roleArn"];
 /// Mountpoint's settings for things that the chart decides here. They are passed over in a persistent volume.
 const NODE_WIDE_ATTRIBUTES: [&str; 4] = ["cache", "mountpoint", "stsRegion", "storage.kubernetes.io/"];
 const NODE_WIDE_OPTIONS: [&str; 10] = [
@@ -42,8 +43,7 @@ const NODE_WIDE_OPTIONS: [&str; 10] = [
 pub struct Policy {
     pub cache: CacheConfig,
     pub log: LogConfig,
-    pub endpoints: GlobSet,
-    pub buckets: GlobSet,
+    pub allowed: Allowed,
     pub lends_node_credentials: bool,
     pub memory_target: Option<u64>,
     pub most_borrowed: Option<u64>,
@@ -71,25 +71,48 @@ pub fn is_inline(request: &PublishRequest) -> bool {
     request.context.get("csi.storage.k8s.io/ephemeral").is_some_and(|value| value == "true")
 }
 
-/// The same for a repeated request, whose tokens and secrets may differ.
-pub fn fingerprint(request: &PublishRequest) -> String {
+/// They are the same for a repeated request, whose tokens and secrets may differ.
+pub struct Fingerprints {
+    pub whole: String,
+    /// Without the mount options, which can be edited while pods use the volume.
+    pub volume: String,
+}
+
+pub fn fingerprints(request: &PublishRequest) -> Fingerprints {
     let attributes: Vec<_> = request.context.iter().filter(|(name, _)| !name.starts_with(KUBELET_PREFIX)).collect();
-    hex::encode(Sha256::digest(
-        serde_json::json!([request.volume_id, request.readonly, mount_flags(request), attributes]).to_string(),
-    ))
+    let with_flags = |flags: &[&str]| {
+        hex::encode(Sha256::digest(
+            serde_json::json!([request.volume_id, request.readonly, flags, attributes]).to_string(),
+        ))
+    };
+    Fingerprints { whole: with_flags(&mount_flags(request)), volume: with_flags(&[]) }
+}
+
+pub fn source(request: &PublishRequest) -> anyhow::Result<Source> {
+    match (request.context.get("source"), request.context.get("bucketName")) {
+        (Some(url), None) => url.parse().map_err(|reason| anyhow!("the attribute source is unusable: {reason}")),
+        (None, Some(bucket)) => Source::bucket(Service::S3, bucket).map_err(|_| {
+            anyhow!("bucketName {bucket:?} is not a bucket's name; put a URL in source, or folders in prefix")
+        }),
+        (Some(_), Some(_)) => bail!("the volume has both source and bucketName; keep one"),
+        (None, None) => bail!("the volume attribute source or bucketName is missing"),
+    }
 }
 
 pub fn identity(request: &PublishRequest) -> anyhow::Result<Identity> {
+    let service = source(request)?.service;
     let has_keys = request.secrets.keys().any(|name| !name.starts_with(KUBELET_PREFIX));
     let is_unsigned =
         mount_flags(request).iter().filter_map(|flag| split_option(flag)).any(|(name, _)| name == "no-sign-request");
     Ok(match request.context.get("authenticationSource").map(String::as_str) {
         None | Some("driver") if is_unsigned => Identity::Anonymous,
         None if has_keys => Identity::Secret,
-        None if request.context.contains_key("roleArn") => Identity::Pod,
+        None if request.context.contains_key("roleArn") && service == Service::S3 => Identity::Pod,
+        None if service == Service::Hub => Identity::Anonymous,
         None | Some("driver") => Identity::Node,
         Some("secret") => Identity::Secret,
-        Some("pod") => Identity::Pod,
+        Some("pod") if service == Service::S3 => Identity::Pod,
+        Some("pod") => bail!("authenticationSource pod is for S3; name a Secret in nodePublishSecretRef"),
         Some("none") => Identity::Anonymous,
         Some(other) => bail!("authenticationSource is {other:?}; write secret, pod, driver or none"),
     })
@@ -117,18 +140,28 @@ pub fn config(request: &PublishRequest, policy: &Policy, credentials_file: &Path
     };
     let Flags { options } = Flags::try_parse_from(arguments).map_err(first_line)?;
 
-    let bucket = attribute("bucketName").context("the volume attribute bucketName is missing")?;
-    let source = Source::new(bucket, "").map_err(|_| {
-        anyhow!("bucketName {bucket:?} is not a bucket's name; leave out s3:// and put folders in prefix")
-    })?;
-    let mut config = options.resolve(source, PathBuf::from(&request.target_path), policy.cache.clone())?;
-    ensure!(policy.buckets.is_match(bucket), "the bucket {bucket} is not in the chart's allowedBuckets");
-    let is_allowed = options.store.endpoint_url.is_none() || policy.endpoints.is_match(config.store.endpoint_name());
-    ensure!(is_allowed, "the endpoint {} is not in the chart's allowedEndpoints", config.store.endpoint_name());
+    let source = source(request)?;
+    let mut variables = Variables::of_process();
+    if identity(request)? == Identity::Secret && source.service == Service::Azure {
+        // The Secret names the account and the endpoint, in place of the driver's.
+        variables.0.retain(|name, _| !name.starts_with("AZURE_"));
+        variables.0.extend(secrets::variables(source.service, &request.secrets)?.0);
+    }
+    let mut config = options.resolve(source, PathBuf::from(&request.target_path), policy.cache.clone(), &variables)?;
+    let (source, endpoint) = (&config.store.source, config.store.endpoint_name());
+    ensure!(policy.allowed.has_source(source), "{} is not in the chart's allowedBuckets", allowed::name_of(source));
+    let is_drivers_own = source.service == Service::S3 && options.store.endpoint_url.is_none();
+    ensure!(
+        is_drivers_own || policy.allowed.has_endpoint(endpoint),
+        "the endpoint {endpoint} is not in the chart's allowedEndpoints"
+    );
 
     match identity(request)? {
         Identity::Anonymous => config.store.no_sign_request = true,
-        Identity::Secret | Identity::Pod => config.store.credentials_file = Some(credentials_file.to_owned()),
+        Identity::Secret | Identity::Pod => {
+            config.store.no_sign_request = options.store.no_sign_request;
+            config.store.credentials_file = Some(credentials_file.to_owned());
+        }
         Identity::Node if policy.lends_node_credentials && !is_inline(request) => {}
         Identity::Node => bail!(
             "the volume has no credentials: name a Secret in nodePublishSecretRef, or set authenticationSource to pod or \
@@ -137,6 +170,7 @@ pub fn config(request: &PublishRequest, policy: &Policy, credentials_file: &Path
     }
     let access_mode = request.capability.as_ref().and_then(|capability| capability.access_mode.as_ref());
     if switch("writable")? {
+        ensure!(config.store.source.service != Service::Hub, "the Hub is mounted read-only; remove writable");
         config.rights = Rights::new(true, true, true);
     }
     if request.readonly || options.read_only || access_mode.is_some_and(|mode| mode.is_read_only()) {
@@ -171,8 +205,6 @@ fn mount_flags(request: &PublishRequest) -> Vec<&str> {
 
 #[cfg(test)]
 mod tests {
-    use globset::Glob;
-
     use super::super::proto::{Capability, MountVolume};
     use super::*;
 
@@ -186,19 +218,24 @@ mod tests {
         attributes: &[(&str, &str)],
         flags: &[&str],
     ) -> Result<MountConfig, String> {
-        let globs = |pattern| GlobSet::new([Glob::new(pattern).unwrap()]).unwrap();
+        let globs = |patterns: [&str; 2]| patterns.map(|pattern| pattern.parse().unwrap()).to_vec();
         let policy = Policy {
             cache: CacheConfig { directory: "/cache".into(), limit: None },
             log: LogConfig::default(),
-            endpoints: globs("http://127.0.0.1:9000"),
-            buckets: globs("models*"),
+            allowed: Allowed {
+                endpoints: globs(["http://127.0.0.1:9000", "https://huggingface.co"]),
+                buckets: globs(["models*", "{hf,gs}://team*"]),
+            },
             lends_node_credentials: true,
             memory_target: None,
             most_borrowed: None,
             allows_writing,
             most_staged: Some(100 << 20),
         };
-        let base = [("bucketName", "models"), ("csi.storage.k8s.io/ephemeral", if inline { "true" } else { "false" })];
+        let mut base = vec![("csi.storage.k8s.io/ephemeral", if inline { "true" } else { "false" })];
+        if attributes.iter().all(|(name, _)| *name != "source") {
+            base.push(("bucketName", "models"));
+        }
         let mount = MountVolume { mount_flags: flags.iter().map(|flag| flag.to_string()).collect() };
         let request = PublishRequest {
             target_path: "/pod/mount".into(),
@@ -243,6 +280,13 @@ mod tests {
     }
 
     #[test]
+    fn a_repository_with_no_secret_is_read_without_the_drivers_token() {
+        let config =
+            resolve(true, &[("source", "hf://team/llama"), ("endpointUrl", "https://huggingface.co")], &[]).unwrap();
+        assert!(config.store.no_sign_request);
+    }
+
+    #[test]
     fn a_pod_author_gets_no_more_than_the_fixed_list() {
         let none = ("authenticationSource", "none");
         for (attributes, reason) in [
@@ -255,6 +299,11 @@ mod tests {
             (vec![none, ("endpointUrl", "http://127.0.0.1:9001")], "allowedEndpoints"),
             (vec![none, ("region", "x --profile admin")], "region"),
             (vec![none, ("warm", "yes")], "true"),
+            (vec![none, ("source", "gs://models")], "allowedBuckets"),
+            (vec![none, ("source", "gs://team")], "allowedEndpoints"),
+            (vec![("source", "hf://"), ("prefix", "other/llama")], "allowedBuckets"),
+            (vec![("source", "hf://team/llama"), ("writable", "true")], "read-only"),
+            (vec![("source", "hf://team/llama"), ("authenticationSource", "driver")], "has no credentials"),
         ] {
             let error = resolve(true, &attributes, &[]).unwrap_err();
             assert!(error.contains(reason), "{error}");

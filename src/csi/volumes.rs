@@ -10,17 +10,28 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::keeper::{self, Held, Message};
+use super::volume::Fingerprints;
 use crate::config::MountConfig;
 use crate::daemon::channel::Channel;
 use crate::daemon::kernel::{self, Unmount};
-use crate::daemon::{Connection, Supervisor, mounts};
+use crate::daemon::{Connection, Ending, Supervisor, mounts};
 
 /// What a later driver needs to resume a volume. Fields are only ever added.
 #[derive(Serialize, Deserialize)]
 struct Record {
     fingerprint: String,
+    /// The same without the mount options.
+    #[serde(default)]
+    volume_fingerprint: Option<String>,
     device_number: String,
     config: MountConfig,
+}
+
+#[derive(PartialEq)]
+pub enum Likeness {
+    Same,
+    OtherOptions,
+    OtherVolume,
 }
 
 #[derive(Default)]
@@ -49,10 +60,15 @@ impl Volumes {
         self.busy.lock().insert(target.to_owned()).then(|| Turn(self.clone(), target.to_owned()))
     }
 
-    /// The fingerprint of the request behind the live mount at `target`.
-    pub fn fingerprint(&self, target: &Path) -> Option<String> {
+    /// How a request compares with the one behind the live mount at `target`, if there is one.
+    pub fn compare(&self, target: &Path, request: &Fingerprints) -> Option<Likeness> {
         let held = self.state.lock().held.get(target).cloned().filter(|_| mounts::at(target).is_some())?;
-        held.record["fingerprint"].as_str().map(str::to_owned)
+        Some(match held.record["volume_fingerprint"].as_str() {
+            _ if held.record["fingerprint"] == *request.whole => Likeness::Same,
+            Some(volume) if volume != request.volume => Likeness::OtherVolume,
+            // An earlier release's record cannot tell, and kubelet changes nothing else of a running pod's volume.
+            _ => Likeness::OtherOptions,
+        })
     }
 
     pub fn has_keeper(&self) -> bool {
@@ -66,7 +82,7 @@ impl Volumes {
         by_path.into_values().filter(|mounted| targets.contains(&mounted.path)).collect()
     }
 
-    pub fn publish(self: &Arc<Self>, config: MountConfig, fingerprint: String) -> anyhow::Result<()> {
+    pub fn publish(self: &Arc<Self>, config: MountConfig, fingerprints: Fingerprints) -> anyhow::Result<()> {
         let target = config.mount_point.clone();
         if mounts::at(&target).is_none() {
             std::fs::create_dir_all(&target)?;
@@ -75,7 +91,12 @@ impl Volumes {
         warnings.iter().for_each(|warning| tracing::warn!(?target, warning));
         tracing::info!(source = config.store.source.to_string(), ?target, "published");
         let Connection { device, journal, device_number } = &supervisor.connection;
-        let record = serde_json::to_value(Record { fingerprint, device_number: device_number.clone(), config })?;
+        let record = serde_json::to_value(Record {
+            fingerprint: fingerprints.whole,
+            volume_fingerprint: Some(fingerprints.volume),
+            device_number: device_number.clone(),
+            config,
+        })?;
         let held = Held { record, device: device.try_clone()?, journal: journal.try_clone()? };
         self.supervise(target, held, supervisor);
         Ok(())
@@ -136,7 +157,11 @@ impl Volumes {
         state.keeper.iter().for_each(|keeper| drop(held.send(keeper, &target)));
         state.held.insert(target.clone(), held.clone());
         std::thread::spawn(move || {
-            supervisor.run().unwrap_or_else(|error| tracing::error!("{error:#}"));
+            match supervisor.run() {
+                Ok(Ending::Retired) => return,
+                Ok(Ending::Unmounted) => {}
+                Err(error) => tracing::error!("{error:#}"),
+            }
             let mut state = volumes.state.lock();
             if state.held.get(&target).is_some_and(|current| Arc::ptr_eq(current, &held)) {
                 state.held.remove(&target);

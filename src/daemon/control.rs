@@ -67,6 +67,11 @@ pub fn restart(mounted: &Mounted) -> anyhow::Result<u32> {
     ask(mounted, "restart", Duration::from_secs(90))
 }
 
+/// Ends a volume's serving process and its supervisor, with no request lost on any kernel.
+pub fn retire(mounted: &Mounted) -> anyhow::Result<()> {
+    ask(mounted, "retire", Duration::from_secs(10))
+}
+
 /// Returns for how long the kernel may go on believing what it was told before.
 pub fn refresh(mounted: &Mounted, inside: &str) -> anyhow::Result<Duration> {
     let command = format!("refresh {}", serde_json::json!(inside));

@@ -9,4 +9,4 @@ pub mod mounts;
 mod supervisor;
 pub mod worker;
 
-pub use supervisor::{Connection, Program, Supervisor};
+pub use supervisor::{Connection, Ending, Program, Supervisor};

@@ -115,6 +115,13 @@ impl Drop for Worker {
     }
 }
 
+#[derive(PartialEq)]
+pub enum Ending {
+    Unmounted,
+    /// The mount goes on, for another supervisor to resume.
+    Retired,
+}
+
 pub struct Supervisor {
     config: MountConfig,
     program: Program,
@@ -123,6 +130,7 @@ pub struct Supervisor {
     worker: Option<Worker>,
     restarts: u64,
     silent_starts: u32,
+    is_retired: bool,
     /// Bytes that have yet to drain outlive a serving process because of this.
     _memory: Option<MemoryTier>,
 }
@@ -153,15 +161,25 @@ impl Supervisor {
         let listener = control::listen(&connection.device_number);
         let listener = listener.inspect_err(|error| tracing::warn!("status and restart will not work: {error}")).ok();
         let _memory = MemoryTier::join(&config.cache.directory).ok();
-        Self { config, program, connection, listener, worker: None, restarts: 0, silent_starts: 0, _memory }
+        Self {
+            config,
+            program,
+            connection,
+            listener,
+            worker: None,
+            restarts: 0,
+            silent_starts: 0,
+            is_retired: false,
+            _memory,
+        }
     }
 
-    /// Returns when the mount has ended. After an error, dropping the connection fails every read.
-    pub fn run(mut self) -> anyhow::Result<()> {
-        loop {
+    /// After an error, dropping the connection fails every read.
+    pub fn run(mut self) -> anyhow::Result<Ending> {
+        while !self.is_retired {
             let Some(worker) = &mut self.worker else {
                 if kernel::has_ended(self.connection.device.as_fd()) {
-                    return Ok(());
+                    return Ok(Ending::Unmounted);
                 }
                 self.revive()?;
                 continue;
@@ -185,6 +203,7 @@ impl Supervisor {
                 }
             }
         }
+        Ok(Ending::Retired)
     }
 
     fn revive(&mut self) -> anyhow::Result<()> {
@@ -215,6 +234,11 @@ impl Supervisor {
         match &*command {
             "status" => self.pass_on(&Order::Status, &client),
             "config" => control::answer(&client, Ok(&self.config)),
+            "retire" if self.config.is_volume => {
+                self.stop_worker();
+                self.is_retired = true;
+                control::answer(&client, Ok(()));
+            }
             "restart" => control::answer(&client, self.restart().map_err(|error| format!("{error:#}"))),
             _ => {
                 control::answer(&client, Err::<(), _>("the mount's supervisor is too old for this command".to_owned()))
@@ -229,14 +253,19 @@ impl Supervisor {
         }
     }
 
-    fn restart(&mut self) -> anyhow::Result<u32> {
-        let kept = "the installed program cannot take over, so the old one goes on serving";
-        let program = Program::installed(&self.program.path).context(kept)?;
-        let (successor, _) = Worker::prepare(&program, &self.config, &self.connection.journal, false).context(kept)?;
+    /// It first answers the requests that the kernel could not send again.
+    fn stop_worker(&mut self) {
         if let Some(old) = self.worker.take() {
             let _ = old.channel.send(&Order::Stop, &[]);
             old.await_end(STOP_LIMIT);
         }
+    }
+
+    fn restart(&mut self) -> anyhow::Result<u32> {
+        let kept = "the installed program cannot take over, so the old one goes on serving";
+        let program = Program::installed(&self.program.path).context(kept)?;
+        let (successor, _) = Worker::prepare(&program, &self.config, &self.connection.journal, false).context(kept)?;
+        self.stop_worker();
         self.restarts += 1;
         let pid = self.worker.insert(successor.serve(&self.connection, self.restarts).context(kept)?).pid();
         tracing::info!(pid, program = ?program.path, "handed over");

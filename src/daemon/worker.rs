@@ -100,6 +100,7 @@ async fn check(blocks: &Blocks, config: &MountConfig) -> anyhow::Result<Vec<Stri
         Access::Listable => Vec::new(),
         Access::Empty if config.rights.create => Vec::new(),
         Access::Empty => vec![format!("{source} holds no objects; check the prefix")],
+        Access::Throttled(reason) => vec![format!("{source} could not be checked, and reads will wait: {reason}")],
         Access::ListingDenied => vec![format!("listing {source} is denied, so only paths that you know will open")],
     })
 }

@@ -13,15 +13,19 @@ use crate::tree::{Draft, Stage};
 impl Fs {
     /// FLUSH comes with every close of every copy of a descriptor. Only the opener's last one ends the save.
     pub(super) async fn flush(&self, caller: &Caller, id: u64, owner: u64) -> Result<()> {
-        let (handle, inodes) = {
+        let (handle, node) = {
             let table = self.table.lock();
             let handle = table.handle(id)?.clone();
-            let inodes = [handle.node, table.node(handle.node)?.inode];
-            (handle, inodes)
+            let node = table.node(handle.node)?.clone();
+            (handle, node)
         };
         let Access::Draft { writes: true, .. } = handle.access else { return Ok(()) };
         let draft = self.draft_of(id)?;
-        let file = descriptors::Identity { inodes, device_number: &self.device_number };
+        let file = descriptors::Identity {
+            inodes: [node.id, node.inode],
+            device_number: &self.device_number,
+            path: &node.path,
+        };
         let is_visible = caller.thread != 0 && handle.opener != 0;
         let is_opener =
             if is_visible { caller.process() == handle.opener } else { handle.writers.first() == Some(&owner) };

@@ -1,8 +1,9 @@
 //! Whether a process can still write to a file, as after `dup`. The kernel does not say which close is the last.
 //!
-//! It reads `fdinfo` and never follows `fd`, which would send a request to this very mount.
+//! It reads `fdinfo` and never follows a link in `fd`, which would send a request to this very mount.
 
 use std::fs;
+use std::path::PathBuf;
 
 /// Up to this many descriptors are all looked at.
 const FEW: u64 = 64;
@@ -16,6 +17,8 @@ pub struct Identity<'a> {
     pub inodes: [u64; 2],
     /// The mount's, as `major:minor`. Other mounts of the bucket have the same inode numbers.
     pub device_number: &'a str,
+    /// In the mount. It stands in for the inode before Linux 5.14, which shows none.
+    pub path: &'a str,
 }
 
 /// The number of a thread's open descriptors, or 0 before Linux 6.2.
@@ -56,11 +59,26 @@ fn being_closed(thread: u32) -> Option<u32> {
 
 fn writes_to(thread: u32, descriptor: u32, file: Identity<'_>) -> bool {
     let info = fs::read_to_string(format!("/proc/{thread}/fdinfo/{descriptor}")).unwrap_or_default();
-    let field = |name| info.lines().find_map(|line| line.strip_prefix(name)).map_or("", str::trim);
-    let is_writable = i32::from_str_radix(field("flags:"), 8).is_ok_and(|flags| flags & nix::libc::O_ACCMODE != 0);
+    let link = || fs::read_link(format!("/proc/{thread}/fd/{descriptor}")).ok();
+    is_writer(&info, link, file)
+        && device_number(thread, field(&info, "mnt_id:")).is_none_or(|number| number == file.device_number)
+}
+
+fn is_writer(info: &str, link: impl FnOnce() -> Option<PathBuf>, file: Identity<'_>) -> bool {
+    let is_writable =
+        i32::from_str_radix(field(info, "flags:"), 8).is_ok_and(|flags| flags & nix::libc::O_ACCMODE != 0);
     is_writable
-        && field("ino:").parse().is_ok_and(|inode| file.inodes.contains(&inode))
-        && device_number(thread, field("mnt_id:")).is_none_or(|number| number == file.device_number)
+        && match field(info, "ino:").parse() {
+            Ok(inode) => file.inodes.contains(&inode),
+            // A container may have only a folder of the mount, so no more than the name is compared.
+            Err(_) => link().is_some_and(|link| {
+                link.to_string_lossy().trim_end_matches(" (deleted)").rsplit('/').next() == file.path.rsplit('/').next()
+            }),
+        }
+}
+
+fn field<'i>(info: &'i str, name: &str) -> &'i str {
+    info.lines().find_map(|line| line.strip_prefix(name)).map_or("", str::trim)
 }
 
 /// `None` for a mount that has been detached.
@@ -69,4 +87,14 @@ fn device_number(thread: u32, mount_id: &str) -> Option<String> {
     let mounts = String::from_utf8_lossy(&mounts);
     let line = mounts.lines().find(|line| line.split(' ').next() == Some(mount_id))?;
     line.split(' ').nth(2).map(str::to_owned)
+}
+
+#[test]
+fn a_copy_is_known_by_its_name_where_the_kernel_shows_no_inode() {
+    let file = Identity { inodes: [7, 8], device_number: "0:50", path: "run/out" };
+    let is_copy = |info: &str, link: &str| is_writer(info, || Some(link.into()), file);
+    let old_kernel = "pos:\t0\nflags:\t0100001\nmnt_id:\t30\n";
+    assert!(is_copy(old_kernel, "/mnt/run/out") && is_copy(old_kernel, "/mnt/run/out (deleted)"));
+    assert!(!is_copy(old_kernel, "/mnt/run/stdout") && !is_copy("flags:\t0100000\n", "/mnt/run/out"));
+    assert!(!is_copy(&format!("{old_kernel}ino:\t9\n"), "/mnt/run/out"));
 }

@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use anyhow::Context;
-use fuser::{InitFlags, KernelConfig, SessionACL};
+use fuser::{InitFlags, KernelConfig, MountOption, SessionACL};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socketpair};
 use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, statfs};
 
@@ -72,6 +72,8 @@ impl Session {
         sys::Allocator::expect_requests_of(SMALL_REQUEST + largest_write);
         let mut settings = fuser::Config::default();
         settings.n_threads = Some(std::thread::available_parallelism().map_or(4, |cores| cores.get().clamp(4, 32)));
+        // The mount is made elsewhere. This only tells fuser that it may ask for idmapped mounts.
+        settings.mount_options.extend(fs.config.checks_permissions().then_some(MountOption::DefaultPermissions));
         let session = fuser::Session::from_fd(Dispatcher(fs.clone()), theirs, acl, settings)?;
         // The kernel refuses a second answer, which is as it should be.
         let _ = kernel.write(&read_message(&mut ours)?);
@@ -117,6 +119,8 @@ pub(super) fn negotiate(fs: &Fs, kernel: &mut KernelConfig) {
         InitFlags::FUSE_PARALLEL_DIROPS,
         InitFlags::FUSE_ATOMIC_O_TRUNC,
         InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP,
+        // For pods with a user namespace of their own.
+        InitFlags::FUSE_ALLOW_IDMAP,
     ] {
         let _ = kernel.add_capabilities(wanted);
     }

@@ -22,10 +22,12 @@ impl SideThreads {
     pub fn start(name: &str, count: usize, kept: OwnedFd) -> io::Result<Self> {
         let (jobs, queue) = mpsc::channel::<Job>();
         let (queue, kept) = (Arc::new(Mutex::new(queue)), Arc::new(kept));
+        let (report, reports) = mpsc::channel();
         for _ in 0..count {
-            let (queue, kept) = (queue.clone(), kept.clone());
+            let (queue, kept, report) = (queue.clone(), kept.clone(), report.clone());
             std::thread::Builder::new().name(name.into()).spawn(move || {
                 let is_isolated = sys::isolate_descriptors(kept.as_fd()).is_ok();
+                let _ = report.send(is_isolated);
                 while let Ok(job) = { queue.lock().recv() } {
                     if is_isolated {
                         job(&kept);
@@ -33,10 +35,13 @@ impl SideThreads {
                 }
             })?;
         }
+        if reports.iter().take(count).any(|is_isolated| !is_isolated) {
+            tracing::warn!("cold loads will be slower, because unshare(CLONE_FILES) is refused; allow it in seccomp");
+        }
         Ok(Self(jobs))
     }
 
-    /// Blocks until `work` has run. Gives `None` on a kernel that cannot give a thread a table of its own.
+    /// Blocks until `work` has run. Gives `None` if the thread could not be given a table of its own.
     pub fn run<T: Send + 'static>(&self, work: impl FnOnce(&OwnedFd) -> T + Send + 'static) -> Option<T> {
         let (sender, outcome) = mpsc::sync_channel(1);
         self.0.send(Box::new(move |kept| drop(sender.send(work(kept))))).ok()?;

@@ -70,7 +70,7 @@ mod tests {
     /// Returns how many opens found their file unfetched, and how many files were fetched.
     fn replay(opens: impl Iterator<Item = (u32, usize)>) -> (usize, usize) {
         let path = |number: usize| format!("d/{number:03}.json");
-        let version = |number| Version { path: path(number), size: 20_000, etag: "e".into(), modified: 0 };
+        let version = |number| Version::new(path(number), 20_000, "e", 0);
         let (files, mut turns) = (Files::of("d", (0..300).map(version)), Turns::default());
         let (mut fetched, mut misses) = (HashSet::new(), 0);
         for (pid, number) in opens {

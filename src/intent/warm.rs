@@ -34,17 +34,21 @@ pub fn ensure_room(blocks: &Blocks, blobs: &[Arc<Blob>], to_release: &[Entry]) -
 }
 
 /// The pinned objects of the selection's target that the bucket has since replaced or deleted.
-pub fn outdated_pins(blocks: &Blocks, selection: &Selection) -> Vec<Entry> {
+pub fn outdated_pins(cache_directory: &Path, blocks: &Blocks, selection: &Selection) -> Vec<Entry> {
     let config = blocks.store.config();
     let listed: Vec<Label> = selection.listed.iter().map(|version| Label::new(config, version)).collect();
     let names: HashSet<String> = listed.iter().map(Label::name).collect();
     let keys: HashSet<&str> = listed.iter().map(|label| &*label.key).collect();
     let target = format!("{}{}", config.source.prefix, selection.target);
     let is_concerned =
-        |label: Label| label.is_in(config) && (is_within(&target, &label.key) || keys.contains(&*label.key));
-    let mut entries = blocks.cache.list();
-    entries.retain(|entry| entry.pinned && !names.contains(&entry.name) && Label::of(entry).is_some_and(is_concerned));
-    entries
+        |label: &Label| label.is_in(config) && (is_within(&target, &label.key) || keys.contains(&*label.key));
+    let mut pinned = catalog::labelled(&blocks.cache, cache_directory);
+    pinned.retain(|(_, entry)| entry.pinned && !names.contains(&entry.name));
+    let (concerned, others): (Vec<_>, Vec<_>) = pinned.into_iter().partition(|(label, _)| is_concerned(label));
+    // Another revision may have been warmed with the same content.
+    let others = others.into_iter().filter(|(label, _)| catalog::warmed::has(cache_directory, label));
+    let still_needed: HashSet<String> = others.map(|(_, entry)| entry.name).collect();
+    concerned.into_iter().map(|(_, entry)| entry).filter(|entry| !still_needed.contains(&entry.name)).collect()
 }
 
 pub fn release(blocks: &Blocks, pins: &[Entry]) -> anyhow::Result<()> {

@@ -1,60 +1,11 @@
-//! Which bucket, and how to reach it.
+//! How to reach a source.
 
-use std::fmt;
 use std::path::PathBuf;
-use std::str::FromStr;
 
+use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 
-/// A bucket and a prefix, which is empty or ends in a slash.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Source {
-    pub bucket: String,
-    pub prefix: String,
-}
-
-impl Source {
-    pub fn new(bucket: &str, prefix: &str) -> Result<Self, String> {
-        let allowed = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
-        if !bucket.starts_with(|c: char| c.is_ascii_alphanumeric())
-            || bucket.len() > 255
-            || !bucket.chars().all(allowed)
-        {
-            return Err(format!("{bucket:?} is not a bucket name; write s3://BUCKET or s3://BUCKET/PREFIX"));
-        }
-        let prefix = prefix.trim_matches('/');
-        if prefix.split('/').any(|part| part == "." || part == "..") || prefix.contains('\0') || prefix.len() > 1023 {
-            return Err(format!(
-                "{prefix:?} is not a usable prefix; write it out without . or .., in under 1,024 bytes"
-            ));
-        }
-        Ok(Self {
-            bucket: bucket.to_owned(),
-            prefix: if prefix.is_empty() { String::new() } else { format!("{prefix}/") },
-        })
-    }
-}
-
-impl FromStr for Source {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let rest = text.strip_prefix("s3://").unwrap_or(text);
-        if let Some((scheme, _)) = rest.split_once("://") {
-            return Err(format!(
-                "{scheme}:// names no bucket; write s3://BUCKET and give the server in --endpoint-url"
-            ));
-        }
-        let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
-        Self::new(bucket, prefix)
-    }
-}
-
-impl fmt::Display for Source {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "s3://{}/{}", self.bucket, self.prefix)
-    }
-}
+use super::{Service, Source, Variables, cloud, hub, s3};
 
 /// Holds no secret, so it may be logged and handed to other processes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -65,9 +16,10 @@ pub struct StoreConfig {
     pub region: Option<String>,
     pub profile: Option<String>,
     pub no_sign_request: bool,
-    /// A file of [`super::VolumeCredentials`], to be used instead of the usual chain.
+    /// A file of [`super::VolumeCredentials`], to be used instead of the process's own.
     pub credentials_file: Option<PathBuf>,
     pub force_path_style: bool,
+    pub virtual_hosted_style: bool,
     pub ca_bundle: Option<PathBuf>,
     pub requester_pays: bool,
     pub expected_bucket_owner: Option<String>,
@@ -78,9 +30,50 @@ pub struct StoreConfig {
 }
 
 impl StoreConfig {
+    /// Fills in what the flags leave open, from where the service's own tools would take it.
+    pub fn complete(mut self, variables: &Variables) -> anyhow::Result<Self> {
+        let only_for_s3 = [
+            ("profile", self.profile.is_some()),
+            ("requester-pays", self.requester_pays),
+            ("expected-bucket-owner", self.expected_bucket_owner.is_some()),
+            ("sse", self.sse.is_some()),
+        ];
+        for (flag, is_given) in only_for_s3 {
+            ensure!(!is_given || self.source.service.is_s3(), "--{flag} is for s3:// sources; leave it out");
+        }
+        self.ca_bundle = self.ca_bundle.or_else(|| variables.path("WEIGHTFS_CA_BUNDLE"));
+        match self.source.service {
+            Service::S3 => s3::complete(&mut self, variables),
+            Service::Hub => hub::complete(&mut self, variables),
+            Service::Azure => cloud::azure::complete(&mut self, variables)?,
+            Service::Gcs => cloud::gcs::complete(&mut self, variables),
+        }
+        let endpoint_url = self.endpoint_url.as_deref().map(Self::parse_endpoint).transpose();
+        self.endpoint_url = endpoint_url.map_err(anyhow::Error::msg).context("check --endpoint-url")?;
+        self.ca_bundle = self.ca_bundle.map(std::path::absolute).transpose()?;
+        Ok(self)
+    }
+
+    /// Whether both reach one bucket, whatever their prefixes.
+    pub fn has_bucket_of(&self, other: &Self) -> bool {
+        self.source.service == other.source.service
+            && self.endpoint_url == other.endpoint_url
+            && self.source.bucket == other.source.bucket
+    }
+
+    pub(super) fn key(&self, path: &str) -> String {
+        format!("{}{path}", self.source.prefix)
+    }
+
+    /// The path of a listed key, unless the store has listed something that was not asked for.
+    pub(super) fn path_of(&self, key: &str, start: &str) -> Option<String> {
+        key.strip_prefix(&self.source.prefix).filter(|path| path.starts_with(start)).map(str::to_owned)
+    }
+
     /// Checks an endpoint and gives it one spelling, because it is part of every cached object's name.
-    pub fn parse_endpoint(text: &str) -> Result<String, String> {
+    fn parse_endpoint(text: &str) -> Result<String, String> {
         let uri = text.parse::<http::Uri>().ok().filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
+        let uri = uri.filter(|_| reqwest::Url::parse(text).is_ok());
         match uri.as_ref().and_then(|uri| Some((uri, uri.scheme_str()?, uri.authority()?.as_str()))) {
             Some((uri, scheme, host)) if !host.contains('@') && uri.query().is_none() && !text.contains('#') => {
                 Ok(format!("{scheme}://{}{}", host.to_ascii_lowercase(), uri.path().trim_end_matches('/')))

@@ -1,5 +1,8 @@
 //! Sorting the store's failures by what the caller does next.
 
+use std::error::Error;
+use std::time::Duration;
+
 use crate::text::printable;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,14 +31,24 @@ pub struct StoreError {
     pub message: String,
     /// The HTTP status, or 0 if there was no answer.
     pub(super) status: u16,
+    /// The store's own name for the failure.
+    pub(super) code: String,
     pub(super) region: Option<String>,
+    /// For how long the store has asked to be left alone.
+    pub(super) wait: Option<Duration>,
 }
 
 pub type Result<T> = std::result::Result<T, StoreError>;
 
 impl StoreError {
     pub fn new(kind: ErrorKind, message: impl AsRef<str>) -> Self {
-        Self { kind, message: printable(message.as_ref()).chars().take(400).collect(), status: 0, region: None }
+        let message = printable(message.as_ref()).chars().take(400).collect();
+        Self { kind, message, status: 0, code: String::new(), region: None, wait: None }
+    }
+
+    pub(super) fn answered(kind: ErrorKind, status: u16, code: &str, explanation: &str) -> Self {
+        let message = format!("the store answered {status} {code} {explanation}");
+        Self { status, code: code.to_owned(), ..Self::new(kind, message.trim_end()) }
     }
 
     pub(super) fn is_refusal(&self) -> bool {
@@ -51,4 +64,13 @@ impl StoreError {
     pub fn may_pass(&self) -> bool {
         matches!(self.kind, ErrorKind::Transient | ErrorKind::Credentials | ErrorKind::Moved)
     }
+}
+
+/// A library's outer errors only name its own layers.
+pub(super) fn innermost(error: &(dyn Error + 'static)) -> String {
+    causes(error).last().map(ToString::to_string).unwrap_or_default()
+}
+
+pub(super) fn causes<'e>(error: &'e (dyn Error + 'static)) -> impl Iterator<Item = &'e (dyn Error + 'static)> {
+    std::iter::successors(Some(error), |&error| error.source())
 }

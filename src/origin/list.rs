@@ -3,12 +3,11 @@
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use anyhow::bail;
+use super::{ErrorKind, Page, Query, Result, Store, StoreError, Version};
+use crate::text::join_path;
 
-use super::{ErrorKind, Page, Query, Result, Store, Version};
-
-const PATIENCE: Duration = Duration::from_secs(3);
-const CHECK_LIMIT: Duration = Duration::from_secs(4);
+pub(super) const PATIENCE: Duration = Duration::from_secs(3);
+pub(super) const CHECK_LIMIT: Duration = Duration::from_secs(4);
 
 #[derive(PartialEq)]
 pub enum Access {
@@ -16,6 +15,8 @@ pub enum Access {
     Empty,
     /// Known paths may still be readable.
     ListingDenied,
+    /// The store has asked for a longer wait than a check may take, in these words.
+    Throttled(String),
 }
 
 impl Store {
@@ -58,32 +59,32 @@ impl Store {
         self.retry(limit, PATIENCE, || self.timed(self.origin.stat(path))).await
     }
 
-    /// Finds out within seconds whether the bucket can be used, and if not, says what to change.
-    pub async fn check(&self, start: &str) -> anyhow::Result<Access> {
+    /// Finds out within seconds whether a folder can be used, and if not, says what to change.
+    pub async fn check(&self, folder: &str) -> anyhow::Result<Access> {
+        self.origin.check(self, &join_path(folder, "")).await
+    }
+
+    /// The first step of a check, for a store that has buckets.
+    pub(super) async fn try_listing(&self, start: &str) -> Result<Access> {
+        Ok(if self.has_any(start, CHECK_LIMIT).await? { Access::Listable } else { Access::Empty })
+    }
+
+    /// Adds the advice that holds for any service.
+    pub(super) fn explain(&self, error: StoreError) -> anyhow::Error {
         let (bucket, endpoint) = (&self.config().source.bucket, self.config().endpoint_name());
-        let error = match self.has_any(start, CHECK_LIMIT).await {
-            Ok(true) => return Ok(Access::Listable),
-            Ok(false) => return Ok(Access::Empty),
-            Err(error) => error,
-        };
-        // Some stores answer an unknown key with a plain AccessDenied, and say the rest in words.
-        let is_about_keys = ["No such key", "Invalid signature"].iter().any(|words| error.message.contains(words));
         let advice = match error.kind {
-            ErrorKind::Denied if !is_about_keys => return Ok(Access::ListingDenied),
-            ErrorKind::Denied | ErrorKind::Credentials => {
-                "the credentials are missing or refused; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, use \
-                 --profile, or use --no-sign-request for a public bucket"
-                    .to_owned()
-            }
             ErrorKind::NoBucket | ErrorKind::NotFound => format!("{endpoint} has no bucket {bucket}; check its name"),
-            ErrorKind::Moved => format!("the bucket {bucket} is in another region; name it in --region"),
-            ErrorKind::Transient if error.message.contains("certificate") => {
-                format!("the certificate of {endpoint} is not trusted; give its CA in --ca-bundle")
+            ErrorKind::Transient if error.message.contains("not valid for name") => {
+                format!("the certificate of {endpoint} is for another name; use that one in --endpoint-url")
             }
-            ErrorKind::Transient => format!("cannot reach {endpoint}; check --endpoint-url, --region and the network"),
-            _ => format!("{endpoint} does not answer as S3 does; check --endpoint-url"),
+            ErrorKind::Transient if error.message.contains("certificate") => match &self.config().ca_bundle {
+                None => format!("the certificate of {endpoint} is not trusted; give its CA in --ca-bundle"),
+                Some(bundle) => format!("the certificate of {endpoint} has expired, or its CA is not in {bundle:?}"),
+            },
+            ErrorKind::Transient => format!("cannot reach {endpoint}; check --endpoint-url and the network"),
+            _ => format!("{endpoint} does not answer as such a store does; check --endpoint-url"),
         };
-        bail!(anyhow::Error::new(error).context(advice))
+        anyhow::Error::new(error).context(advice)
     }
 
     pub(super) async fn timed<T>(&self, request: impl Future<Output = Result<T>>) -> Result<T> {

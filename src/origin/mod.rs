@@ -3,34 +3,45 @@
 //!
 //! Callers name objects by their path below the prefix, so no request can leave it.
 
+mod cloud;
 mod config;
 mod error;
+mod heading;
+pub mod http;
+mod hub;
 mod link;
 mod list;
 mod read;
+mod renewal;
 mod retry;
 mod s3;
+mod source;
 mod store;
+mod superseded;
 #[cfg(test)]
 mod tests;
 mod uplink;
+mod variables;
 mod write;
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::stream::BoxStream;
 use serde::{Deserialize, Serialize};
 
-pub use config::{Source, StoreConfig};
+pub use config::StoreConfig;
 pub use error::{ErrorKind, Result, StoreError};
+pub use hub::{Commit, is_offline as is_hub_offline};
 pub use link::Link;
 pub use list::Access;
 pub use read::RangeReader;
-pub use s3::{MAX_OBJECT_SIZE, VolumeCredentials, connector, profile_endpoint};
+pub use source::{Service, Source};
 pub use store::Store;
-pub use write::{Expect, MAX_PARTS, Part, PartSource, Properties, Span, Target, Writer, Written};
+pub use variables::{Variables, VolumeCredentials};
+pub use write::{Expect, MAX_OBJECT_SIZE, MAX_PARTS, Part, PartSource, Properties, Span, Target, Writer, Written};
 
 /// One immutable state of an object.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -41,9 +52,16 @@ pub struct Version {
     pub etag: String,
     /// Seconds since 1970.
     pub modified: i64,
+    /// On the Hub, a commit that has these bytes at this path, and always will.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub commit: Option<Arc<str>>,
 }
 
 impl Version {
+    pub fn new(path: impl Into<String>, size: u64, etag: impl Into<String>, modified: i64) -> Self {
+        Self { path: path.into(), size, etag: etag.into(), modified, commit: None }
+    }
+
     /// What tells this version from others of the same path and size.
     pub fn tag(&self) -> String {
         if self.etag.is_empty() { format!("@{}", self.modified) } else { self.etag.clone() }
@@ -58,7 +76,7 @@ impl Version {
     }
 }
 
-/// Asks for the paths that begin with `start`.
+/// Asks for the paths that begin with `start`, which is empty or ends in a slash.
 #[derive(Clone, Copy)]
 pub struct Query<'a> {
     pub start: &'a str,
@@ -75,6 +93,8 @@ pub struct Page {
     pub objects: Vec<Version>,
     pub directories: Vec<String>,
     pub next: Option<String>,
+    /// Other names exist, and can only be asked for one by one.
+    pub is_open_ended: bool,
 }
 
 /// Bytes of the version that was asked for.
@@ -89,6 +109,14 @@ pub struct Body {
 /// One kind of store. Each call is one attempt, with no deadline of its own.
 #[async_trait]
 pub trait Origin: Send + Sync {
+    /// Finds out within seconds whether what lies below `start` can be used, and if not, says what to change.
+    async fn check(&self, store: &Store, start: &str) -> anyhow::Result<Access>;
+
+    /// Loads credentials if need be. That can take longer than an attempt may.
+    async fn prepare(&self) -> Result<()> {
+        Ok(())
+    }
+
     async fn list(&self, query: Query<'_>) -> Result<Page>;
 
     async fn stat(&self, path: &str) -> Result<Version>;

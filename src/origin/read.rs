@@ -73,7 +73,7 @@ impl RangeReader {
                         error.kind = ErrorKind::Moved;
                     }
                     if self.attempts.is_empty() {
-                        self.not_before = Instant::now() + self.backoff.next_pause();
+                        self.not_before = Instant::now() + self.backoff.pause_after(&error);
                         return Err(error);
                     }
                 }

@@ -13,11 +13,11 @@ impl Backoff {
     /// This many pauses are long enough for credentials to be loaded afresh.
     pub const MOST_REFUSALS: u32 = 5;
 
-    /// Up to 2 s, with jitter so that a fleet does not return in step.
-    pub fn next_pause(&mut self) -> Duration {
+    /// What the store asks for and up to 2 s more, with jitter so that a fleet does not return in step.
+    pub fn pause_after(&mut self, error: &StoreError) -> Duration {
         self.failures += 1;
         let ceiling = Duration::from_millis(25 << self.failures.min(7)).min(Duration::from_secs(2));
-        ceiling.mul_f64(0.5 + fastrand::f64() / 2.0)
+        error.wait.unwrap_or_default() + ceiling.mul_f64(0.5 + fastrand::f64() / 2.0)
     }
 }
 
@@ -30,9 +30,17 @@ impl Store {
         mut patience: Duration,
         attempt: impl Fn() -> F,
     ) -> Result<T> {
-        let (start, mut backoff, mut refusals) = (Instant::now(), Backoff::default(), 0);
+        let (mut start, mut backoff, mut refusals) = (Instant::now(), Backoff::default(), 0);
         loop {
-            let error = match tokio::time::timeout(patience, attempt()).await {
+            let preparing = Instant::now();
+            let outcome = match self.origin.prepare().await {
+                Ok(()) => {
+                    start += preparing.elapsed();
+                    tokio::time::timeout(patience, attempt()).await
+                }
+                Err(error) => Ok(Err(error)),
+            };
+            let error = match outcome {
                 Ok(Ok(value)) => {
                     self.note_success();
                     return Ok(value);
@@ -46,9 +54,9 @@ impl Store {
             };
             let redirected = self.note_failure(&error);
             refusals += u32::from(error.is_refusal());
-            let pause = backoff.next_pause();
-            if !(redirected || error.may_pass()) || refusals > Backoff::MOST_REFUSALS || start.elapsed() + pause > limit
-            {
+            let pause = backoff.pause_after(&error);
+            let is_too_late = Instant::now() + pause > self.deadline(start, limit);
+            if !(redirected || error.may_pass()) || refusals > Backoff::MOST_REFUSALS || is_too_late {
                 return Err(error);
             }
             tokio::time::sleep(pause).await;
@@ -63,6 +71,10 @@ impl Store {
 
     /// Returns whether the next attempt will go somewhere else.
     pub(super) fn note_failure(&self, error: &StoreError) -> bool {
+        if let Some(wait) = error.wait {
+            let mut paused_until = self.paused_until.lock();
+            *paused_until = paused_until.max(Some(Instant::now() + wait));
+        }
         if error.kind == ErrorKind::Transient {
             let (outage, now) = (self.outage(), Instant::now());
             *self.failures.lock() = Some((now - outage, now));

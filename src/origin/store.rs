@@ -5,8 +5,13 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::cloud::{Cloud, azure::Azure, gcs::Gcs};
+use super::hub::{CommitListeners, Hub};
 use super::s3::S3;
-use super::{ErrorKind, Link, Origin, Result, StoreConfig, StoreError, Version, Writer};
+use super::{Commit, ErrorKind, Link, Origin, Result, Service, StoreConfig, StoreError, Version, Writer};
+
+/// The longest that a store's requests to wait are followed, beyond any other limit. The Hub's quotas last 5 minutes.
+pub(super) const LONGEST_WAIT: Duration = Duration::from_secs(15 * 60);
 
 type Listener = Box<dyn Fn(&Version) + Send + Sync>;
 
@@ -17,6 +22,9 @@ pub struct Store {
     /// Versions that the store has said are no longer the newest, by path and tag.
     pub(super) superseded: moka::sync::Cache<(String, String), ()>,
     on_superseded: OnceLock<Listener>,
+    on_commit: Arc<CommitListeners>,
+    /// The end of the latest wait that the store has asked for.
+    pub(super) paused_until: Mutex<Option<Instant>>,
     pub(super) last_error: Mutex<Option<String>>,
     /// The first and the latest failure since the last answer.
     pub(super) failures: Mutex<Option<(Instant, Instant)>>,
@@ -25,20 +33,28 @@ pub struct Store {
 impl Store {
     /// Prepares a client. Nothing is sent to the store.
     pub async fn new(config: StoreConfig) -> anyhow::Result<Arc<Self>> {
-        let origin = S3::new(config.clone()).await?;
-        Ok(Self::around(Box::new(origin), config))
+        let on_commit = Arc::<CommitListeners>::default();
+        let origin: Box<dyn Origin> = match config.source.service {
+            Service::S3 => Box::new(S3::new(config.clone()).await?),
+            Service::Hub => Box::new(Hub::new(config.clone(), on_commit.clone())?),
+            Service::Azure => Box::new(Cloud::<Azure>::new(config.clone())?),
+            Service::Gcs => Box::new(Cloud::<Gcs>::new(config.clone())?),
+        };
+        Ok(Arc::new(Self { on_commit, ..Self::around(origin, config) }))
     }
 
-    pub(super) fn around(origin: Box<dyn Origin>, config: StoreConfig) -> Arc<Self> {
-        Arc::new(Self {
+    pub(super) fn around(origin: Box<dyn Origin>, config: StoreConfig) -> Self {
+        Self {
             config,
             origin,
             link: Link::default(),
             superseded: moka::sync::Cache::new(10_000),
             on_superseded: OnceLock::new(),
+            on_commit: Arc::default(),
+            paused_until: Mutex::default(),
             last_error: Mutex::default(),
             failures: Mutex::default(),
-        })
+        }
     }
 
     pub fn writer(&self) -> Result<Box<dyn Writer + '_>> {
@@ -63,6 +79,16 @@ impl Store {
         if let Some(listener) = self.on_superseded.get() {
             listener(version);
         }
+    }
+
+    /// Adds one who is told of each commit that a repository is found at, and whether it was at another before.
+    pub fn listen_for_commits(&self, listener: impl Fn(&Commit, bool) + Send + Sync + 'static) {
+        self.on_commit.lock().push(Box::new(listener));
+    }
+
+    /// When a wait that began at `start` is over. The time for which the store asks to be left alone does not count.
+    pub fn deadline(&self, start: Instant, limit: Duration) -> Instant {
+        self.paused_until.lock().map_or(start, |end| end.clamp(start, start + LONGEST_WAIT)) + limit
     }
 
     pub fn last_error(&self) -> Option<String> {

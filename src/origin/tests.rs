@@ -29,6 +29,10 @@ fn content() -> Bytes {
 
 #[async_trait]
 impl Origin for Scripted {
+    async fn check(&self, _: &Store, _: &str) -> anyhow::Result<Access> {
+        Ok(Access::Empty)
+    }
+
     async fn list(&self, _: Query<'_>) -> Result<Page> {
         Ok(Page::default())
     }
@@ -66,8 +70,8 @@ async fn any_run_of_breaks_and_stalls_gives_exactly_the_range() {
         let mut ending = |_| [Ending::Break(rng.usize(..9)), Ending::Stall(rng.usize(..9))][rng.usize(..2)];
         let mut script: VecDeque<Ending> = (0..4).map(&mut ending).collect();
         script.push_back(if seed % 2 == 0 { Ending::Whole } else { Ending::IgnoreRange });
-        let store = Store::around(Box::new(Scripted(Mutex::new(script))), StoreConfig::default());
-        let version = Version { path: "a".into(), size: SIZE as u64, etag: "1".into(), modified: 0 };
+        let store = Arc::new(Store::around(Box::new(Scripted(Mutex::new(script))), StoreConfig::default()));
+        let version = Version::new("a", SIZE as u64, "1", 0);
         let (mut reader, mut found) = (store.read(Arc::new(version), 10..90), Vec::new());
         loop {
             match reader.next().await {

@@ -127,7 +127,7 @@ impl Store {
             let is_redirected = self.note_failure(&error);
             failures += 1;
             refusals += u32::from(error.is_refusal());
-            let pause = backoff.next_pause();
+            let pause = backoff.pause_after(&error);
             let failing_for = first_failure.get_or_insert_with(Instant::now).elapsed();
             let is_hopeless = failures >= MOST_FAILURES || self.outage() >= failing_for / 2;
             let is_too_late = failing_for + pause > limit && is_hopeless;

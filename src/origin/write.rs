@@ -6,13 +6,25 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use futures::{Stream, stream};
+use md5::{Digest, Md5};
 use serde::{Deserialize, Serialize};
 
-use super::{Result, Version};
+use super::uplink::Progress;
+use super::{ErrorKind, Result, StoreConfig, StoreError, Version};
 
+const MIB: u64 = 1 << 20;
 pub const MAX_PARTS: u64 = 10_000;
+const MAX_PART_SIZE: u64 = 5 << 30;
+pub const MAX_OBJECT_SIZE: u64 = MAX_PARTS * MAX_PART_SIZE;
+const DEFAULT_PART_SIZE: u64 = 16 * MIB;
+/// Nobody waits for an abort, and a lifecycle rule can make up for one that fails.
+pub(super) const ABORT_LIMIT: Duration = Duration::from_secs(3);
 /// Bodies are streamed from the disk in pieces of this size, so memory does not depend on the size of a part.
 const PIECE: u64 = 256 << 10;
 
@@ -62,6 +74,19 @@ pub struct Target<'a> {
     pub properties: &'a Properties,
 }
 
+impl Target<'_> {
+    /// What is at the path, if this very write has put it there.
+    pub(super) fn landed(self, found: Option<Written>) -> Option<Version> {
+        let is_new = |found: &Written| !self.expect.is_some_and(|old| old.is_met_by(Some(&found.version)));
+        Some(found.filter(|found| found.token.as_deref() == Some(self.token) && is_new(found))?.version)
+    }
+
+    /// The version that has just been made.
+    pub(super) fn made(self, size: u64, etag: String) -> Version {
+        Version::new(self.path, size, etag, SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs() as i64))
+    }
+}
+
 /// An object, and the token that it was made with.
 pub struct Written {
     pub version: Version,
@@ -80,13 +105,61 @@ impl Span {
         self.bytes.end - self.bytes.start
     }
 
-    pub(super) fn pieces(&self) -> impl Iterator<Item = io::Result<Vec<u8>>> + use<> {
+    fn pieces(&self) -> impl Iterator<Item = io::Result<Vec<u8>>> + use<> {
         let Self { file, bytes } = self.clone();
         bytes.clone().step_by(PIECE as usize).map(move |offset| {
             let mut piece = vec![0; PIECE.min(bytes.end - offset) as usize];
             file.read_exact_at(&mut piece, offset)?;
             Ok(piece)
         })
+    }
+}
+
+/// A request's body, which is empty with no `span`.
+pub(super) fn content_of(span: Option<&Span>, progress: Progress) -> impl Stream<Item = io::Result<Bytes>> + use<> {
+    stream::iter(span.map(Span::pieces).into_iter().flatten().map(move |piece| {
+        progress.mark();
+        piece.map(Bytes::from)
+    }))
+}
+
+/// Feeds the same bytes to a checksum, on a thread that may block.
+pub(super) async fn checksum_of<T: Send + 'static>(
+    span: Option<&Span>,
+    progress: &Progress,
+    mut checksum: T,
+    update: fn(&mut T, &[u8]),
+) -> Result<T> {
+    let (pieces, progress) = (span.map(Span::pieces), progress.clone());
+    let compute = move || -> io::Result<T> {
+        for piece in pieces.into_iter().flatten() {
+            progress.mark();
+            update(&mut checksum, &piece?);
+        }
+        Ok(checksum)
+    };
+    let outcome = tokio::task::spawn_blocking(compute).await.unwrap_or_else(|error| Err(error.into()));
+    outcome.map_err(|error| StoreError::new(ErrorKind::Transient, format!("cannot read the staged file: {error}")))
+}
+
+/// In base64, as `Content-MD5` wants it.
+pub(super) async fn md5_of(span: Option<&Span>, progress: &Progress) -> Result<String> {
+    let md5 = checksum_of(span, progress, Md5::new(), |md5, piece| md5.update(piece)).await?;
+    Ok(BASE64_STANDARD.encode(md5.finalize()))
+}
+
+pub(super) fn unless_missing(outcome: Result<()>) -> Result<()> {
+    match outcome {
+        Err(error) if error.kind == ErrorKind::NotFound => Ok(()),
+        outcome => outcome,
+    }
+}
+
+impl StoreConfig {
+    /// The size of every part but the last, for an object of this size.
+    pub fn part_size_for(&self, size: u64) -> u64 {
+        let wanted = self.part_size.unwrap_or(DEFAULT_PART_SIZE);
+        wanted.max(size.div_ceil(MAX_PARTS).next_multiple_of(MIB)).clamp(5 * MIB, MAX_PART_SIZE)
     }
 }
 
@@ -106,8 +179,10 @@ pub struct Part {
 /// A write whose [`Expect`] is not met, or whose source is another version by now, fails with `Changed` or `NotFound`.
 #[async_trait]
 pub trait Writer: Send + Sync {
-    /// The size of every part but the last, for an object of this size.
-    fn part_size(&self, size: u64) -> u64;
+    /// Whether [`PartSource::Object`] is worth trying. If not, [`Self::copy`] is for objects of any size.
+    fn copies_parts(&self) -> bool {
+        false
+    }
 
     async fn written_at(&self, path: &str) -> Result<Option<Written>>;
 

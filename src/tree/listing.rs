@@ -40,7 +40,7 @@ impl Entry {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Coverage {
     Whole,
-    /// The first pages of a large directory. Other names must be asked for one by one.
+    /// The first pages of a large directory, or what is known of the Hub. Other names must be asked for one by one.
     Partial,
     Denied,
 }

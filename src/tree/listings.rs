@@ -108,6 +108,12 @@ impl Listings {
                 listings.note_superseded(version);
             }
         });
+        let listener = Arc::downgrade(&listings);
+        blocks.store.listen_for_commits(move |commit, has_moved| {
+            if let Some(listings) = listener.upgrade().filter(|_| has_moved) {
+                listings.void(commit.root.strip_prefix(&listings.store.config().source.prefix).unwrap_or_default());
+            }
+        });
         listings
     }
 
@@ -396,7 +402,11 @@ impl Listings {
             let mut page =
                 self.store.list(&join_path(directory, ""), false, PAGE as i32, token.as_deref(), limit).await?;
             token = page.next.take();
+            let is_open_ended = page.is_open_ended;
             listing.add_page(directory, page);
+            if is_open_ended {
+                return Ok(listing);
+            }
             if token.is_none() {
                 listing.coverage = Coverage::Whole;
                 return Ok(listing);

@@ -266,7 +266,7 @@ mod tests {
                         in_flight = Some((state.edition, bytes));
                     }
                     (6..15, Some((edition, size))) => {
-                        state.publish(Version { path: "a".into(), size, etag: "e".into(), modified: 0 }, edition);
+                        state.publish(Version::new("a", size, "e", 0), edition);
                         in_flight = None;
                     }
                     (15, Some(_)) => {

@@ -61,9 +61,12 @@ impl Tree {
         loop {
             attempts += 1;
             let had_early_parts = early.upload().is_some();
+            let copied_parts = self.blocks.store.writer()?.copies_parts();
             let error = match self.send(content, std::mem::take(&mut early), path, &expect).await {
                 Err(error) if error.is_mismatch() => error,
                 Err(error) if error.kind == ErrorKind::Rejected && had_early_parts => continue,
+                // The store has just shown that it copies no parts, and may still copy the whole.
+                Err(_) if copied_parts && !self.blocks.store.writer()?.copies_parts() => continue,
                 outcome => return outcome,
             };
             let written = match self.blocks.store.writer()?.written_at(path).await {
@@ -94,7 +97,7 @@ impl Tree {
         let writer = self.blocks.store.writer()?;
         let properties = content.heritage.get(&self.blocks.store, base).await?;
         let target = Target { path, expect: Some(expect), token, properties };
-        let part_size = writer.part_size(size);
+        let part_size = self.blocks.store.config().part_size_for(size);
         let fits = |upload: &Arc<Multipart>| {
             upload.path == path && upload.token == token && upload.part_size >= part_size && upload.part_size <= size
         };
@@ -102,7 +105,9 @@ impl Tree {
             early = EarlyParts::default();
         }
         match (content.file, base) {
-            (None, Some(base)) if size <= LARGEST_WHOLE_COPY => return writer.copy(base, target).await,
+            (None, Some(base)) if size <= LARGEST_WHOLE_COPY || !writer.copies_parts() => {
+                return writer.copy(base, target).await;
+            }
             (Some(file), _) if size <= part_size && early.upload().is_none() => {
                 let _turn = if size > SMALL_BODY { self.uplink.turn().await } else { None };
                 return writer.put(target, Some(Span { file: file.clone(), bytes: 0..size })).await;

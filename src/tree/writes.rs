@@ -152,8 +152,10 @@ impl Tree {
     }
 
     fn send_early(&self, draft: &Draft, state: &State, body: &mut Body, bytes: &Range<u64>, size: u64) {
-        let Ok(writer) = self.blocks.store.writer() else { return };
-        let part_size = body.early.upload().map_or_else(|| writer.part_size(size), |upload| upload.part_size);
+        let part_size = body
+            .early
+            .upload()
+            .map_or_else(|| self.blocks.store.config().part_size_for(size), |upload| upload.part_size);
         for index in body.early.note_write(bytes, part_size).into_iter().filter(|index| *index < MAX_PARTS) {
             if body.early.upload().is_none() {
                 let (token, base) = (self.token(state), state.base.version());

@@ -11,8 +11,16 @@ spec:
   fsGroupPolicy: None
   requiresRepublish: true
   volumeLifecycleModes: [Persistent, Ephemeral]
-  {{- if .Values.webIdentity.enabled }}
+  {{- /* An upgrade with --reuse-values leaves podIdentity unset. */}}
+  {{- $podIdentity := (.Values.podIdentity).enabled }}
+  {{- if or .Values.webIdentity.enabled $podIdentity }}
   tokenRequests:
+    {{- if .Values.webIdentity.enabled }}
     - audience: {{ .Values.webIdentity.audience | quote }}
       expirationSeconds: {{ .Values.webIdentity.expirationSeconds | int }}
+    {{- end }}
+    {{- if $podIdentity }}
+    - audience: pods.eks.amazonaws.com
+      expirationSeconds: {{ .Values.webIdentity.expirationSeconds | int }}
+    {{- end }}
   {{- end }}

@@ -52,6 +52,9 @@ spec:
             {{- if eq (toString .Values.allowWritableVolumes) "false" }}
             - --forbid-writable-volumes
             {{- end }}
+            {{- with (.Values.podIdentity).agentUrl }}
+            - {{ print "--pod-identity-url=" . | quote }}
+            {{- end }}
             {{- if .Values.allowNodeCredentials }}
             - --allow-node-credentials
             {{- end }}
@@ -62,6 +65,7 @@ spec:
             {{- $_ := merge $variables (dict "AWS_ENDPOINT_URL_S3" .Values.endpointUrl "AWS_REGION" .Values.region) }}
             {{- $_ := merge $variables (dict "AWS_ENDPOINT_URL_STS" .Values.webIdentity.stsEndpointUrl) }}
             {{- $_ := merge $variables (dict "AWS_CA_BUNDLE" (empty .Values.caBundle | ternary "" "/etc/weightfs/ca.pem")) }}
+            {{- $_ := merge $variables (dict "WEIGHTFS_CA_BUNDLE" (empty .Values.caBundle | ternary "" "/etc/weightfs/ca.pem")) }}
             {{- $_ := merge $variables (dict "HTTP_PROXY" .Values.proxy.http "HTTPS_PROXY" .Values.proxy.https "NO_PROXY" .Values.proxy.noProxy) }}
             {{- range $name, $value := $variables }}
             {{- if $value }}

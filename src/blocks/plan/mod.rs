@@ -304,17 +304,24 @@ impl<P: Clone> Plan<P> {
         self.change(flight.file, |file| {
             file.flights -= 1;
             file.table.replace(unlanded, Block::Flying, Block::Absent);
-            if let Some(error) = error {
-                let pause = match &file.failure {
-                    // Flights that were in the air together fail together.
-                    Some(last) if now < last.at + last.pause => last.pause,
-                    Some(last) => (last.pause * 2).min(LONGEST_PAUSE),
-                    None => FIRST_PAUSE,
-                };
-                file.failure = Some(Failure { error, at: now, pause });
-            }
         });
+        if let Some(error) = error {
+            self.fail(flight.file, error, now);
+        }
         self.left.insert(flight.file);
+    }
+
+    /// Fails those who wait for the file, and makes a pause in its prefetch.
+    pub fn fail(&mut self, id: FileId, error: StoreError, now: Instant) {
+        self.change(id, |file| {
+            let pause = match &file.failure {
+                // Flights that were in the air together fail together.
+                Some(last) if now < last.at + last.pause => last.pause,
+                Some(last) => (last.pause * 2).min(LONGEST_PAUSE),
+                None => FIRST_PAUSE,
+            };
+            file.failure = Some(Failure { error, at: now, pause });
+        });
     }
 
     /// Call [`Self::observe`] first, for what the move has changed in the shared tiers.

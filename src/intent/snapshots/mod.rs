@@ -19,7 +19,7 @@ use crate::blocks::Blocks;
 use crate::format;
 use crate::origin::Version;
 use crate::text::{join_path, split_path};
-use crate::tree::Listings;
+use crate::tree::{Files, Listings};
 use families::{Families, Visit};
 use family::Choice;
 use view::View;
@@ -166,14 +166,23 @@ impl Snapshots {
         self.families.lock().refresh(path, &is_alive);
     }
 
-    /// A component belongs to its pipeline while anyone is loading that.
+    /// A component belongs to its pipeline while anyone is loading that, and a repository's folders to the repository.
     fn scope_of<'p>(&self, path: &'p str) -> &'p str {
         let folder = split_path(path).0;
-        let above = split_path(folder).0;
+        let (above, name) = split_path(folder);
         let is_component = !folder.is_empty()
-            && self.families.lock().has_any(above)
-            && self.listings.known_files(above).is_some_and(|files| files.get(PIPELINE_INDEX).is_some());
+            && (self.is_repository(above) || self.families.lock().has_any(above))
+            && self.listings.known_files(above).is_some_and(|files| self.components(above, &files).contains(&name));
         if is_component { above } else { folder }
+    }
+
+    fn is_repository(&self, folder: &str) -> bool {
+        self.blocks.store.config().source.repository_of(&join_path(folder, "")) == Some(folder)
+    }
+
+    fn components<'f>(&self, folder: &str, files: &'f Files) -> Vec<&'f str> {
+        let is_whole = files.get(PIPELINE_INDEX).is_some() || self.is_repository(folder);
+        files.subfolders().take(if is_whole { MOST_COMPONENTS } else { 0 }).collect()
     }
 
     /// Known listings will do while they agree with the node and with the load. Otherwise all are asked for together.
@@ -191,7 +200,7 @@ impl Snapshots {
 
     async fn view(&self, scope: &str, since: Option<Instant>) -> Option<View> {
         let files = self.listings.files(scope, since).await?;
-        let components = files.subfolders().take(MOST_COMPONENTS).filter(|_| files.get(PIPELINE_INDEX).is_some());
+        let components = self.components(scope, &files).into_iter();
         let asking = components.map(|name| join_path(scope, name)).map(|folder| async move {
             let files = self.listings.files(&folder, since).await?;
             Some((folder, files))
@@ -201,9 +210,9 @@ impl Snapshots {
     }
 
     /// An open learns that a file is gone by fetching its first block. Where that block is cached and others are not,
-    /// a listing has to tell, or the news would come as SIGBUS.
+    /// a listing has to tell, or the news would come as SIGBUS. A commit's files never go.
     async fn make_sure_of_the_rest(&self, version: &Arc<Version>, process: &Process) {
-        if !format::is_weights(&version.path) || self.blocks.settings.offline {
+        if !format::is_weights(&version.path) || self.blocks.settings.offline || version.commit.is_some() {
             return;
         }
         let blob = self.blocks.blob(version);

@@ -43,8 +43,7 @@ impl Rig {
     /// The upload that the process gets, or 0 if the open fails.
     fn open(&mut self, process: &Process, path: &str) -> u64 {
         self.now += Duration::from_millis(50);
-        let version =
-            |(name, &size): (&&str, &u64)| Version { path: (*name).into(), size, etag: "e".into(), modified: 0 };
+        let version = |(name, &size): (&&str, &u64)| Version::new(*name, size, "e", 0);
         let view = View([(String::new(), Files::of("", self.bucket.iter().map(version)))].into());
         let is_alive = |pid| !self.dead.contains(&pid);
         let visit = Visit { scope: "", path, process, is_alive: &is_alive, now: self.now };

@@ -1,8 +1,8 @@
-//! Keeping credentials fresh. The SDK's cache cannot be told that the store has refused what it holds.
+//! Where S3's credentials come from.
 
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant, SystemTime};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use aws_config::default_provider::credentials::DefaultCredentialsChain;
 use aws_config::profile::ProfileFileCredentialsProvider;
@@ -10,122 +10,116 @@ use aws_config::provider_config::ProviderConfig;
 use aws_config::web_identity_token::{StaticConfiguration, WebIdentityTokenCredentialsProvider};
 use aws_credential_types::Credentials;
 use aws_credential_types::provider::{self, ProvideCredentials, error::CredentialsError, future};
-use aws_sdk_s3::config::{Region, SharedHttpClient};
-use serde::{Deserialize, Serialize};
+use aws_sdk_s3::config::Region;
+use futures::FutureExt;
+use serde::Deserialize;
 
-use crate::origin::StoreConfig;
+use crate::origin::error::innermost;
+use crate::origin::renewal::{Loaded, Renewal};
+use crate::origin::{StoreConfig, VolumeCredentials, http};
 
 /// Keys without an expiry can still be replaced in their file.
 const LONGEST_USE: Duration = Duration::from_secs(15 * 60);
-/// A store that refuses everything must not turn each request into a call to the token service.
-const SHORTEST_USE: Duration = Duration::from_millis(500);
-const LOAD_TIMEOUT: Duration = Duration::from_secs(8);
-
-/// The credentials of one Kubernetes volume, as the driver leaves them for the serving process.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum VolumeCredentials {
-    Keys { access_key_id: String, secret_access_key: String, session_token: Option<String> },
-    WebIdentity { role_arn: String, token_file: PathBuf },
-}
 
 #[derive(Debug)]
-pub(super) struct Refreshing {
+pub(super) struct Provider(pub Arc<Renewal<Credentials>>);
+
+#[derive(Clone)]
+struct Loader {
     profile: Option<String>,
     file: Option<PathBuf>,
-    http: SharedHttpClient,
-    region: Region,
-    held: tokio::sync::Mutex<Option<Held>>,
-    refused: AtomicBool,
+    providers: ProviderConfig,
+    region: Option<Region>,
+    http: reqwest::Client,
 }
 
-#[derive(Debug)]
-struct Held {
-    outcome: Result<Credentials, String>,
-    loaded: Instant,
-    good_for: Duration,
+/// What the agent of EKS Pod Identity answers.
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct AgentKeys {
+    access_key_id: String,
+    secret_access_key: String,
+    token: String,
+    expiration: String,
 }
 
-impl Refreshing {
-    pub fn new(config: &StoreConfig, http: SharedHttpClient, region: Region) -> Self {
-        let (profile, file) = (config.profile.clone(), config.credentials_file.clone());
-        Self { profile, file, http, region, held: tokio::sync::Mutex::default(), refused: AtomicBool::new(false) }
-    }
+pub(super) fn renewal(
+    config: &StoreConfig,
+    providers: ProviderConfig,
+    region: Option<Region>,
+    http: reqwest::Client,
+) -> Arc<Renewal<Credentials>> {
+    let loader =
+        Loader { profile: config.profile.clone(), file: config.credentials_file.clone(), providers, region, http };
+    Renewal::new(move || loader.clone().load().boxed())
+}
 
-    pub fn note_refusal(&self) {
-        self.refused.store(true, Ordering::Relaxed);
-    }
-
-    async fn current(&self) -> provider::Result {
-        let mut held = self.held.lock().await;
-        let refused = self.refused.load(Ordering::Relaxed);
-        let is_good = |held: &Held| held.loaded.elapsed() < if refused { SHORTEST_USE } else { held.good_for };
-        if !held.as_ref().is_some_and(is_good) {
-            self.refused.store(false, Ordering::Relaxed);
-            let old = held.as_ref().and_then(|old| old.outcome.clone().ok());
-            // The request may give up on us in the middle. The next ones then go on with the old keys for a while.
-            *held = old.clone().map(|old| Held { outcome: Ok(old), loaded: Instant::now(), good_for: LOAD_TIMEOUT });
-            *held = Some(self.renew(old).await);
-        }
-        held.as_ref().map_or(Err(String::new()), |held| held.outcome.clone()).map_err(CredentialsError::provider_error)
-    }
-
-    async fn renew(&self, old: Option<Credentials>) -> Held {
-        let loaded = tokio::time::timeout(LOAD_TIMEOUT, self.load()).await;
-        let (outcome, good_for) = match loaded.unwrap_or(Err(CredentialsError::provider_timed_out(LOAD_TIMEOUT))) {
-            Ok(fresh) => {
-                let left = fresh.expiry().map(|at| at.duration_since(SystemTime::now()).unwrap_or_default());
-                (Ok(fresh), left.map_or(LONGEST_USE, |left| (left / 2).clamp(SHORTEST_USE, LONGEST_USE)))
-            }
-            // The old ones may well outlast the token service's trouble.
-            Err(_) if old.is_some() => (old.ok_or_else(String::new), Duration::from_secs(5)),
-            Err(CredentialsError::CredentialsNotLoaded(_)) => (Err("none were found".to_owned()), SHORTEST_USE),
-            Err(error) => (Err(super::error::innermost(&error)), SHORTEST_USE),
-        };
-        Held { outcome, loaded: Instant::now(), good_for }
+impl Loader {
+    async fn load(self) -> Loaded<Credentials> {
+        let fresh = self.ask().await.map_err(|error| match error {
+            CredentialsError::CredentialsNotLoaded(_) => "none were found".to_owned(),
+            error => innermost(&error),
+        })?;
+        let left = fresh.expiry().map(|at| at.duration_since(SystemTime::now()).unwrap_or_default());
+        Ok((fresh, left.map_or(LONGEST_USE, |left| LONGEST_USE.min(left / 2))))
     }
 
     /// Providers are built anew each time, because they remember the files that they have read.
-    async fn load(&self) -> provider::Result {
-        let providers = ProviderConfig::default().with_http_client(self.http.clone());
-        let providers = providers.with_region(Some(self.region.clone()));
+    async fn ask(&self) -> provider::Result {
         if let Some(file) = &self.file {
-            return Self::load_for_volume(file, &providers).await;
+            return self.ask_for_volume(file).await;
         }
         match &self.profile {
             Some(name) => {
-                let provider = ProfileFileCredentialsProvider::builder().configure(&providers).profile_name(name);
+                let provider = ProfileFileCredentialsProvider::builder().configure(&self.providers).profile_name(name);
                 provider.build().provide_credentials().await
             }
             None => {
-                let chain = DefaultCredentialsChain::builder().region(self.region.clone()).configure(providers);
-                chain.build().await.provide_credentials().await
+                let chain = DefaultCredentialsChain::builder().region(self.region.clone());
+                chain.configure(self.providers.clone()).build().await.provide_credentials().await
             }
         }
     }
 
-    async fn load_for_volume(file: &Path, providers: &ProviderConfig) -> provider::Result {
-        let text = tokio::fs::read(file).await.map_err(CredentialsError::provider_error)?;
-        // The parser's message could quote a secret.
-        match serde_json::from_slice(&text).map_err(|_| CredentialsError::provider_error("their file is damaged"))? {
+    async fn ask_for_volume(&self, file: &Path) -> provider::Result {
+        match VolumeCredentials::read(file).map_err(CredentialsError::provider_error)? {
             VolumeCredentials::Keys { access_key_id, secret_access_key, session_token } => {
                 Ok(Credentials::new(access_key_id, secret_access_key, session_token, None, "volume"))
             }
             VolumeCredentials::WebIdentity { role_arn, token_file } => {
                 let session_name = "weightfs".to_owned();
                 let role = StaticConfiguration { web_identity_token_file: token_file, role_arn, session_name };
-                let provider = WebIdentityTokenCredentialsProvider::builder().configure(providers);
+                let provider = WebIdentityTokenCredentialsProvider::builder().configure(&self.providers);
                 provider.static_configuration(role).build().provide_credentials().await
             }
+            VolumeCredentials::PodIdentity { agent_url, token_file } => {
+                self.ask_agent(&agent_url, &token_file).await.map_err(CredentialsError::provider_error)
+            }
+            VolumeCredentials::Variables(_) => Err(CredentialsError::provider_error("the volume's are not for S3")),
         }
+    }
+
+    /// The SDK's provider for this takes its token from the process's environment, and each volume has its own.
+    async fn ask_agent(&self, url: &str, token_file: &Path) -> Result<Credentials, String> {
+        let token = tokio::fs::read_to_string(token_file).await.map_err(|error| error.to_string())?;
+        let answer = self.http.get(url).header("authorization", token.trim()).send().await;
+        let answer = answer.map_err(|error| format!("cannot reach the Pod Identity agent: {}", innermost(&error)))?;
+        if !answer.status().is_success() {
+            let status = answer.status();
+            return Err(format!("the Pod Identity agent answered {status}; associate a role with the service account"));
+        }
+        let keys: AgentKeys = answer.json().await.map_err(|_| "the Pod Identity agent's answer holds no keys")?;
+        let expiry =
+            http::parse_time(&keys.expiration).map(|at| SystemTime::UNIX_EPOCH + Duration::from_secs(at as u64));
+        Ok(Credentials::new(keys.access_key_id, keys.secret_access_key, Some(keys.token), expiry, "pod identity"))
     }
 }
 
-impl ProvideCredentials for Refreshing {
+impl ProvideCredentials for Provider {
     fn provide_credentials<'a>(&'a self) -> future::ProvideCredentials<'a>
     where
         Self: 'a,
     {
-        future::ProvideCredentials::new(self.current())
+        future::ProvideCredentials::new(async { self.0.current().await.map_err(CredentialsError::provider_error) })
     }
 }

@@ -2,18 +2,16 @@
 
 use std::error::Error;
 
-use aws_credential_types::provider::error::CredentialsError;
 use aws_sdk_s3::config::http::HttpResponse;
 use aws_sdk_s3::error::{ProvideErrorMetadata, SdkError};
 
+use crate::origin::error::{causes, innermost};
 use crate::origin::{ErrorKind, StoreError};
 
 impl StoreError {
     pub(super) fn broken(error: &(dyn Error + 'static)) -> Self {
-        if causes(error).any(|cause| cause.is::<CredentialsError>()) {
-            return Self::new(ErrorKind::Credentials, format!("no usable credentials: {}", innermost(error)));
-        }
-        Self::new(ErrorKind::Transient, innermost(error))
+        let own = causes(error).find_map(|cause| cause.downcast_ref::<Self>());
+        own.cloned().unwrap_or_else(|| Self::new(ErrorKind::Transient, innermost(error)))
     }
 }
 
@@ -21,12 +19,15 @@ impl<E: ProvideErrorMetadata + Error + 'static> From<SdkError<E, HttpResponse>> 
     fn from(error: SdkError<E, HttpResponse>) -> Self {
         let SdkError::ServiceError(failure) = &error else { return Self::broken(&error) };
         let (status, code) = (failure.raw().status().as_u16(), error.code().unwrap_or_default());
+        let has_page = failure.raw().body().bytes().is_some_and(|page| !page.is_empty());
         let kind = match (status, code) {
             (_, "NoSuchBucket") => ErrorKind::NoBucket,
             (_, "InvalidObjectState") => ErrorKind::Archived,
             (_, "ExpiredToken" | "InvalidToken" | "TokenRefreshRequired" | "RequestTimeTooSkewed")
             | (_, "InvalidAccessKeyId" | "SignatureDoesNotMatch" | "InvalidTokenId")
             | (401, _) => ErrorKind::Credentials,
+            // The answer to HEAD has no page to name an expired token in.
+            (400, "") if !has_page => ErrorKind::Credentials,
             (301 | 307, _) | (_, "AuthorizationHeaderMalformed" | "IllegalLocationConstraintException") => {
                 ErrorKind::Moved
             }
@@ -34,27 +35,17 @@ impl<E: ProvideErrorMetadata + Error + 'static> From<SdkError<E, HttpResponse>> 
                 ErrorKind::Transient
             }
             (403, _) => ErrorKind::Denied,
-            // A page with no S3 code is from a proxy in front of the store. The answer to HEAD has no page at all.
-            (404, "") if failure.raw().body().bytes().is_some_and(|page| !page.is_empty()) => ErrorKind::Transient,
+            // A page with no S3 code is from a proxy in front of the store.
+            (404, "") if has_page => ErrorKind::Transient,
             (404, _) => ErrorKind::NotFound,
             (409 | 412 | 416, _) => ErrorKind::Changed,
             (501, _) => ErrorKind::Rejected,
             (200..=299 | 408 | 429 | 500.., _) => ErrorKind::Transient,
             _ => ErrorKind::Rejected,
         };
-        let message = format!("the store answered {status} {code} {}", error.message().unwrap_or_default());
         // Stores without the header name the region last, in quotes, in their message.
         let quoted = || error.message()?.rsplit('\'').nth(1).filter(|_| kind == ErrorKind::Moved);
         let region = failure.raw().headers().get("x-amz-bucket-region").or_else(quoted).map(str::to_owned);
-        Self { status, region, ..Self::new(kind, message.trim_end()) }
+        Self { region, ..Self::answered(kind, status, code, error.message().unwrap_or_default()) }
     }
-}
-
-fn causes<'e>(error: &'e (dyn Error + 'static)) -> impl Iterator<Item = &'e (dyn Error + 'static)> {
-    std::iter::successors(Some(error), |&error| error.source())
-}
-
-/// The SDK's outer errors only name its own layers.
-pub(super) fn innermost(error: &(dyn Error + 'static)) -> String {
-    causes(error).last().map(ToString::to_string).unwrap_or_default()
 }

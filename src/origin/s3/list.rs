@@ -3,14 +3,15 @@
 use aws_sdk_s3::operation::head_object::HeadObjectOutput;
 use aws_sdk_s3::types::EncodingType;
 
-use super::{S3, bare_etag, request};
+use super::{S3, request};
+use crate::origin::heading::bare_etag;
 use crate::origin::{ErrorKind, Page, Query, Result, StoreError, Version};
 
 impl S3 {
     pub(super) async fn list_page(&self, query: Query<'_>) -> Result<Page> {
         let Query { start, deep, most, token } = query;
         let request = request!(self, list_objects_v2)
-            .prefix(self.key(start))
+            .prefix(self.config.key(start))
             .set_delimiter((!deep).then(|| "/".to_owned()))
             .max_keys(most)
             .set_continuation_token(token.map(str::to_owned))
@@ -22,11 +23,11 @@ impl S3 {
         let encoded = output.encoding_type().is_some();
         let path = |key: Option<&str>| {
             let key = if encoded { decode_key(key?)? } else { key?.to_owned() };
-            key.strip_prefix(&self.config.source.prefix).filter(|path| path.starts_with(start)).map(str::to_owned)
+            self.config.path_of(&key, start)
         };
         let objects = output.contents().iter().filter_map(|object| {
             let (size, modified) = (object.size()?.try_into().ok()?, object.last_modified().map_or(0, |at| at.secs()));
-            Some(Version { path: path(object.key())?, size, etag: bare_etag(object.e_tag()), modified })
+            Some(Version::new(path(object.key())?, size, bare_etag(object.e_tag()), modified))
         });
         let next = output.next_continuation_token().filter(|next| !next.is_empty());
         let next = next.filter(|_| output.is_truncated() != Some(false));
@@ -37,6 +38,7 @@ impl S3 {
             objects: objects.collect(),
             directories: output.common_prefixes().iter().filter_map(|common| path(common.prefix())).collect(),
             next: next.map(str::to_owned),
+            is_open_ended: false,
         })
     }
 
@@ -45,7 +47,7 @@ impl S3 {
     }
 
     pub(super) async fn head_object(&self, path: &str) -> Result<HeadObjectOutput> {
-        Ok(request!(self, head_object).key(self.key(path)).send().await?)
+        Ok(request!(self, head_object).key(self.config.key(path)).send().await?)
     }
 }
 
@@ -53,7 +55,7 @@ pub(super) fn version_of(path: &str, output: &HeadObjectOutput) -> Result<Versio
     let size = output.content_length().and_then(|length| length.try_into().ok());
     let size = size.ok_or_else(|| StoreError::new(ErrorKind::Rejected, "the store gave no size"))?;
     let modified = output.last_modified().map_or(0, |at| at.secs());
-    Ok(Version { path: path.to_owned(), size, etag: bare_etag(output.e_tag()), modified })
+    Ok(Version::new(path, size, bare_etag(output.e_tag()), modified))
 }
 
 /// S3 encodes keys as a form would: a plus is a space, and a real plus is `%2B`.

@@ -3,10 +3,12 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use md5::{Digest, Md5};
 
-use super::Quirks;
+use super::S3;
+use crate::origin::heading::quoted_etag;
+use crate::origin::list::PATIENCE;
 use crate::origin::uplink::Progress;
+use crate::origin::write::{checksum_of, md5_of};
 use crate::origin::{ErrorKind, Expect, Result, Span, StoreError, Version};
 
 /// What a request carries that the store might not accept.
@@ -16,6 +18,8 @@ pub(super) struct Manner {
     /// A CRC32 in place of an MD5.
     pub has_crc: bool,
     pub has_tags: bool,
+    /// Ceph compares `If-Match` with an ETag that has no quotes.
+    pub has_bare_etags: bool,
 }
 
 /// In base64. They go in headers, because not every store reads trailers.
@@ -26,29 +30,25 @@ pub(super) struct Checksum {
 
 impl Manner {
     pub fn if_match(self, expect: Option<&Expect>) -> Option<String> {
-        quoted_etag(expect?.version()?).filter(|_| self.has_conditions)
+        self.etag(expect?.version()?).filter(|_| self.has_conditions)
     }
 
     pub fn if_none_match(self, expect: Option<&Expect>) -> Option<String> {
         (self.has_conditions && expect == Some(&Expect::Nothing)).then(|| "*".to_owned())
     }
 
+    /// An ETag as this store compares it.
+    pub fn etag(self, version: &Version) -> Option<String> {
+        quoted_etag(version).map(|quoted| if self.has_bare_etags { version.etag.clone() } else { quoted })
+    }
+
     pub async fn checksum(self, span: Option<&Span>, progress: &Progress) -> Result<Checksum> {
-        let (pieces, progress) = (span.map(Span::pieces), progress.clone());
-        let compute = move || -> std::io::Result<Checksum> {
-            let mut crc32 = crc_fast::Digest::new(crc_fast::CrcAlgorithm::Crc32IsoHdlc);
-            let mut md5 = Md5::new();
-            for piece in pieces.into_iter().flatten() {
-                progress.mark();
-                if self.has_crc { crc32.update(&piece?) } else { md5.update(piece?) }
-            }
-            Ok(Checksum {
-                crc32: self.has_crc.then(|| BASE64_STANDARD.encode((crc32.finalize() as u32).to_be_bytes())),
-                md5: (!self.has_crc).then(|| BASE64_STANDARD.encode(md5.finalize())),
-            })
-        };
-        let outcome = tokio::task::spawn_blocking(compute).await.unwrap_or_else(|error| Err(error.into()));
-        outcome.map_err(|error| StoreError::new(ErrorKind::Transient, format!("cannot read the staged file: {error}")))
+        if !self.has_crc {
+            return Ok(Checksum { crc32: None, md5: Some(md5_of(span, progress).await?) });
+        }
+        let crc32 = crc_fast::Digest::new(crc_fast::CrcAlgorithm::Crc32IsoHdlc);
+        let crc32 = checksum_of(span, progress, crc32, crc_fast::Digest::update).await?.finalize() as u32;
+        Ok(Checksum { crc32: Some(BASE64_STANDARD.encode(crc32.to_be_bytes())), md5: None })
     }
 
     /// The next manner to try after a refusal.
@@ -62,7 +62,8 @@ impl Manner {
             return None;
         }
         // Without its condition a write can lose another's, so only a plain refusal of it counts.
-        let may_be_the_condition = error.status == 501 || blames("-match") || blames("conditional");
+        let may_be_the_condition =
+            error.status == 501 || error.code == "NotImplemented" || blames("-match") || blames("conditional");
         if self.has_conditions && may_be_the_condition && !(self.has_crc && blames("checksum")) {
             return Some(Self { has_conditions: false, ..self });
         }
@@ -70,28 +71,42 @@ impl Manner {
     }
 }
 
-impl Quirks {
-    /// Makes a request in the `wanted` manner, or the nearest one that the store accepts.
-    pub(super) async fn negotiate<T, F>(&self, wanted: Manner, request: impl Fn(Manner) -> F) -> Result<T>
+impl S3 {
+    /// Makes a request in the `wanted` manner, or the nearest one that the store accepts. `named` are the versions
+    /// that its conditions name.
+    pub(super) async fn negotiate<T, F>(
+        &self,
+        wanted: Manner,
+        named: &[&Version],
+        request: impl Fn(Manner) -> F,
+    ) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
+        let quirks = &self.quirks;
         let first = Manner {
-            has_conditions: wanted.has_conditions && !self.no_write_conditions.load(Relaxed),
-            has_crc: wanted.has_crc && !self.no_crc.load(Relaxed),
+            has_bare_etags: quirks.no_quotes.load(Relaxed),
+            has_conditions: wanted.has_conditions && !quirks.no_write_conditions.load(Relaxed),
+            has_crc: wanted.has_crc && !quirks.no_crc.load(Relaxed),
             ..wanted
         };
         let mut manner = first;
         let output = loop {
             match request(manner).await {
                 Ok(output) => break output,
+                Err(error) if error.status == 412 && !manner.has_bare_etags && self.are_current(named).await => {
+                    manner.has_bare_etags = true;
+                }
                 Err(error) => manner = manner.lessened(&error).ok_or(error)?,
             }
         };
-        if first.has_crc && !manner.has_crc {
-            self.no_crc.store(true, Relaxed);
+        if manner.has_bare_etags {
+            quirks.no_quotes.store(true, Relaxed);
         }
-        if first.has_conditions && !manner.has_conditions && !self.no_write_conditions.swap(true, Relaxed) {
+        if first.has_crc && !manner.has_crc {
+            quirks.no_crc.store(true, Relaxed);
+        }
+        if first.has_conditions && !manner.has_conditions && !quirks.no_write_conditions.swap(true, Relaxed) {
             tracing::warn!("the store refuses conditional writes, so the last of two concurrent writers wins");
         }
         if first.has_tags && !manner.has_tags {
@@ -99,8 +114,14 @@ impl Quirks {
         }
         Ok(output)
     }
-}
 
-pub(super) fn quoted_etag(version: &Version) -> Option<String> {
-    (!version.etag.is_empty()).then(|| format!("\"{}\"", version.etag))
+    async fn are_current(&self, versions: &[&Version]) -> bool {
+        for version in versions {
+            let found = tokio::time::timeout(PATIENCE, self.head(&version.path)).await;
+            if !matches!(found, Ok(Ok(found)) if found.same_content(version)) {
+                return false;
+            }
+        }
+        !versions.is_empty()
+    }
 }

@@ -1,5 +1,6 @@
 //! S3 and the stores that speak its protocol.
 
+mod check;
 mod client;
 mod credentials;
 mod error;
@@ -7,6 +8,7 @@ mod list;
 mod manner;
 mod properties;
 mod read;
+mod transport;
 mod write;
 
 use std::ops::Range;
@@ -14,15 +16,16 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use async_trait::async_trait;
+use aws_credential_types::Credentials;
 use aws_sdk_s3::Client;
 use aws_sdk_s3::config::Region;
 use aws_sdk_s3::types::RequestPayer;
 use parking_lot::RwLock;
 
-use super::{Body, ErrorKind, Origin, Page, Query, Result, Store, StoreConfig, StoreError, Version, Writer};
-pub use client::{connector, profile_endpoint};
-pub use credentials::VolumeCredentials;
-pub use write::MAX_OBJECT_SIZE;
+use super::renewal::Renewal;
+use super::superseded::VersionIds;
+use super::{Access, Body, Origin, Page, Query, Result, Store, StoreConfig, StoreError, Version, Writer};
+pub(super) use client::complete;
 
 /// What this store has turned out not to accept.
 #[derive(Default)]
@@ -31,30 +34,27 @@ struct Quirks {
     no_write_conditions: AtomicBool,
     no_delete_conditions: AtomicBool,
     no_crc: AtomicBool,
+    no_quotes: AtomicBool,
+    no_part_copies: AtomicBool,
 }
 
 pub(super) struct S3 {
     config: StoreConfig,
     client: RwLock<Client>,
-    credentials: Option<Arc<credentials::Refreshing>>,
-    /// The ids of versions that have been read, by path and tag. They reach a version after it is overwritten.
-    version_ids: moka::sync::Cache<(String, String), String>,
+    credentials: Option<Arc<Renewal<Credentials>>>,
+    version_ids: VersionIds,
     quirks: Quirks,
 }
 
 impl S3 {
     pub async fn new(config: StoreConfig) -> anyhow::Result<Self> {
         let (client, credentials) = client::build(&config).await?;
-        let version_ids = moka::sync::Cache::new(10_000);
+        let version_ids = VersionIds::new();
         Ok(Self { config, client: RwLock::new(client), credentials, version_ids, quirks: Quirks::default() })
     }
 
     fn client(&self) -> Client {
         self.client.read().clone()
-    }
-
-    fn key(&self, path: &str) -> String {
-        format!("{}{path}", self.config.source.prefix)
     }
 
     fn payer(&self) -> Option<RequestPayer> {
@@ -64,6 +64,17 @@ impl S3 {
 
 #[async_trait]
 impl Origin for S3 {
+    async fn check(&self, store: &Store, start: &str) -> anyhow::Result<Access> {
+        self.check_bucket(store, start).await
+    }
+
+    async fn prepare(&self) -> Result<()> {
+        match &self.credentials {
+            Some(credentials) => credentials.current().await.map(drop),
+            None => Ok(()),
+        }
+    }
+
     async fn list(&self, query: Query<'_>) -> Result<Page> {
         self.list_page(query).await
     }
@@ -77,8 +88,8 @@ impl Origin for S3 {
     }
 
     fn adapt(&self, error: &StoreError) -> bool {
-        if let (Some(credentials), ErrorKind::Credentials | ErrorKind::Denied) = (&self.credentials, error.kind) {
-            credentials.note_refusal();
+        if let Some(credentials) = &self.credentials {
+            credentials.note_failure(error);
         }
         let is_region =
             |name: &&String| name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-') && !name.is_empty();
@@ -110,8 +121,3 @@ macro_rules! request {
     };
 }
 use request;
-
-/// Stores differ on quotes and on the weak marker, even between a listing and a read.
-fn bare_etag(etag: Option<&str>) -> String {
-    etag.unwrap_or_default().trim_start_matches("W/").trim_matches('"').to_owned()
-}

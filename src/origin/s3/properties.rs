@@ -15,7 +15,7 @@ const TOKEN_FIELD: &str = "weightfs-write";
 macro_rules! creating {
     ($s3:expr, $operation:ident, $target:expr, $manner:expr) => {
         request!($s3, $operation)
-            .key($s3.key($target.path))
+            .key($s3.config.key($target.path))
             .set_server_side_encryption($s3.config.sse.as_deref().map(Into::into))
             .set_ssekms_key_id($s3.config.sse_kms_key_id.clone())
             .set_storage_class($s3.config.storage_class.as_deref().map(Into::into))
@@ -55,7 +55,7 @@ impl Writes<'_> {
 
     /// What these credentials may not read, or the store does not have, is left out.
     pub(super) async fn read_properties(&self, path: &str) -> Result<Properties> {
-        let tags = || async { Ok(request!(self.s3, get_object_tagging).key(self.s3.key(path)).send().await?) };
+        let tags = || async { Ok(request!(self.s3, get_object_tagging).key(self.s3.config.key(path)).send().await?) };
         let (head, tags) =
             tokio::join!(self.store.retry_change(|| self.s3.head_object(path)), self.store.retry_change(tags));
         let head = match head {

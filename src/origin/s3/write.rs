@@ -2,31 +2,22 @@
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use aws_sdk_s3::primitives::ByteStream;
 use aws_sdk_s3::types::{CompletedMultipartUpload, CompletedPart, MetadataDirective, TaggingDirective};
-use bytes::Bytes;
-use futures::stream;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use futures::TryStreamExt;
 
-use super::manner::{Manner, quoted_etag};
+use super::manner::Manner;
 use super::properties::creating;
-use super::{S3, bare_etag, request};
+use super::{S3, request};
+use crate::origin::heading::{bare_etag, quoted_etag, range_header};
+use crate::origin::http::encode_path;
 use crate::origin::uplink::Progress;
+use crate::origin::write::{ABORT_LIMIT, content_of, unless_missing};
 use crate::origin::{
-    ErrorKind, MAX_PARTS, Part, PartSource, Properties, Result, Span, Store, StoreError, Target, Version, Writer,
-    Written,
+    ErrorKind, Part, PartSource, Properties, Result, Span, Store, StoreError, Target, Version, Writer, Written,
 };
-
-const MIB: u64 = 1 << 20;
-const MAX_PART_SIZE: u64 = 5 << 30;
-pub const MAX_OBJECT_SIZE: u64 = MAX_PARTS * MAX_PART_SIZE;
-const DEFAULT_PART_SIZE: u64 = 16 * MIB;
-/// Nobody waits for an abort, and a lifecycle rule can make up for one that fails.
-const ABORT_LIMIT: Duration = Duration::from_secs(3);
-const KEY_CHARACTERS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 pub(super) struct Writes<'a> {
     pub s3: &'a S3,
@@ -35,9 +26,8 @@ pub(super) struct Writes<'a> {
 
 #[async_trait]
 impl Writer for Writes<'_> {
-    fn part_size(&self, size: u64) -> u64 {
-        let wanted = self.s3.config.part_size.unwrap_or(DEFAULT_PART_SIZE);
-        wanted.max(size.div_ceil(MAX_PARTS).next_multiple_of(MIB)).clamp(5 * MIB, MAX_PART_SIZE)
+    fn copies_parts(&self) -> bool {
+        !self.s3.quirks.no_part_copies.load(Relaxed)
     }
 
     async fn written_at(&self, path: &str) -> Result<Option<Written>> {
@@ -62,9 +52,14 @@ impl Writer for Writes<'_> {
                 .body(body(content, progress));
             Ok(request.customize().disable_payload_signing().send().await?)
         };
-        let wanted = Manner { has_conditions: target.expect.is_some(), has_crc: true, has_tags: has_tags(target) };
+        let wanted = Manner {
+            has_conditions: target.expect.is_some(),
+            has_crc: true,
+            has_tags: has_tags(target),
+            ..Manner::default()
+        };
         let put = |manner| self.store.retry_while_moving(size, move |progress| attempt(manner, progress));
-        let output = self.s3.quirks.negotiate(wanted, put).await?;
+        let output = self.s3.negotiate(wanted, replaced(target).as_slice(), put).await?;
         self.version(target, size, bare_etag(output.e_tag())).await
     }
 
@@ -74,13 +69,13 @@ impl Writer for Writes<'_> {
             let request = creating!(self.s3, copy_object, target, Manner::default())
                 .set_tagging_directive((!manner.has_tags).then_some(TaggingDirective::Replace))
                 .copy_source(self.copy_source(from))
-                .set_copy_source_if_match(quoted_etag(from))
+                .set_copy_source_if_match(manner.etag(from))
                 .metadata_directive(MetadataDirective::Replace)
                 .set_if_match(manner.if_match(target.expect))
                 .set_if_none_match(manner.if_none_match(target.expect));
             Ok(bare_etag(request.send().await?.copy_object_result().and_then(|result| result.e_tag())))
         };
-        self.assemble(target, from.size, true, attempt).await
+        self.assemble(target, from.size, Some(from), attempt).await
     }
 
     /// Each part's checksum is checked, but none is declared for the whole: some stores then report one in a form
@@ -90,7 +85,7 @@ impl Writer for Writes<'_> {
             |manner| async move { Ok(creating!(self.s3, create_multipart_upload, target, manner).send().await?) };
         let wanted = Manner { has_tags: has_tags(target), ..Manner::default() };
         let begin = |manner| self.store.retry_change(move || attempt(manner));
-        Ok(self.s3.quirks.negotiate(wanted, begin).await?.upload_id.unwrap_or_default())
+        Ok(self.s3.negotiate(wanted, &[], begin).await?.upload_id.unwrap_or_default())
     }
 
     async fn send_part(&self, path: &str, upload: &str, index: u64, source: PartSource<'_>) -> Result<Part> {
@@ -110,19 +105,19 @@ impl Writer for Writes<'_> {
             &CompletedMultipartUpload::builder().set_parts(Some(parts.iter().map(receipt).collect())).build();
         let attempt = |manner: Manner| async move {
             let request = request!(self.s3, complete_multipart_upload)
-                .key(self.s3.key(target.path))
+                .key(self.s3.config.key(target.path))
                 .upload_id(upload)
                 .set_if_match(manner.if_match(target.expect))
                 .set_if_none_match(manner.if_none_match(target.expect))
                 .multipart_upload(receipts.clone());
             Ok(bare_etag(request.send().await?.e_tag()))
         };
-        self.assemble(target, size, false, attempt).await
+        self.assemble(target, size, None, attempt).await
     }
 
     async fn abort(&self, path: &str, upload: &str) {
         let abort = || async {
-            Ok(request!(self.s3, abort_multipart_upload).key(self.s3.key(path)).upload_id(upload).send().await?)
+            Ok(request!(self.s3, abort_multipart_upload).key(self.s3.config.key(path)).upload_id(upload).send().await?)
         };
         match self.store.retry(ABORT_LIMIT, ABORT_LIMIT, abort).await {
             Err(error) if error.kind != ErrorKind::NotFound => {
@@ -165,34 +160,29 @@ impl Writer for Writes<'_> {
 }
 
 impl Writes<'_> {
-    /// `attempt` returns the new object's ETag.
+    /// `attempt` returns the new object's ETag. `from` is the original of a copy.
     async fn assemble<F>(
         &self,
         target: Target<'_>,
         size: u64,
-        has_tags: bool,
+        from: Option<&Version>,
         attempt: impl Fn(Manner) -> F,
     ) -> Result<Version>
     where
         F: Future<Output = Result<String>>,
     {
-        let landed = || async {
-            let written = self.read_token(target.path).await?;
-            let is_new = |found: &Written| !target.expect.is_some_and(|old| old.is_met_by(Some(&found.version)));
-            let ours = written.filter(|found| found.token.as_deref() == Some(target.token) && is_new(found));
-            Ok(ours.map(|found| found.version.etag))
-        };
-        let wanted = Manner { has_conditions: target.expect.is_some(), has_crc: false, has_tags };
+        let landed = || async { Ok(target.landed(self.read_token(target.path).await?).map(|version| version.etag)) };
+        let wanted = Manner { has_conditions: target.expect.is_some(), has_tags: from.is_some(), ..Manner::default() };
+        let named: Vec<&Version> = replaced(target).into_iter().chain(from).collect();
         let attempt = &attempt;
         let request = |manner| self.store.await_assembly(move || attempt(manner), landed);
-        let etag = self.s3.quirks.negotiate(wanted, request).await?;
+        let etag = self.s3.negotiate(wanted, &named, request).await?;
         self.version(target, size, etag).await
     }
 
     async fn version(&self, target: Target<'_>, size: u64, etag: String) -> Result<Version> {
         if !etag.is_empty() {
-            let modified = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs() as i64);
-            return Ok(Version { path: target.path.to_owned(), size, etag, modified });
+            return Ok(target.made(size, etag));
         }
         // Our bytes are cached under the answer, so it must not be the version of whoever wrote next.
         let is_ours = |found: &Written| found.token.as_deref().is_none_or(|token| token == target.token);
@@ -206,7 +196,7 @@ impl Writes<'_> {
         let attempt = |manner: Manner, progress| async move {
             let checksum = manner.checksum(Some(span), &progress).await?;
             let request = request!(self.s3, upload_part)
-                .key(self.s3.key(path))
+                .key(self.s3.config.key(path))
                 .upload_id(upload)
                 .part_number(number)
                 .set_checksum_crc32(checksum.crc32)
@@ -216,7 +206,7 @@ impl Writes<'_> {
             Ok(request.customize().disable_payload_signing().send().await?)
         };
         let send = |manner| self.store.retry_while_moving(span.length(), move |progress| attempt(manner, progress));
-        Ok(self.s3.quirks.negotiate(Manner { has_crc: true, ..Manner::default() }, send).await?.e_tag)
+        Ok(self.s3.negotiate(Manner { has_crc: true, ..Manner::default() }, &[], send).await?.e_tag)
     }
 
     async fn copy_part(
@@ -227,27 +217,33 @@ impl Writes<'_> {
         from: &Version,
         bytes: &Range<u64>,
     ) -> Result<Option<String>> {
-        let attempt = || async {
+        let attempt = |manner: Manner| async move {
             let request = request!(self.s3, upload_part_copy)
-                .key(self.s3.key(path))
+                .key(self.s3.config.key(path))
                 .upload_id(upload)
                 .part_number(number)
                 .copy_source(self.copy_source(from))
-                .set_copy_source_if_match(quoted_etag(from))
-                .copy_source_range(format!("bytes={}-{}", bytes.start, bytes.end - 1));
+                .set_copy_source_if_match(manner.etag(from))
+                .copy_source_range(range_header(bytes));
             Ok(request.send().await?.copy_part_result.and_then(|result| result.e_tag))
         };
         let is_store_there = || async { self.read_token(&from.path).await.map(|_| None) };
-        self.store.await_assembly(attempt, is_store_there).await
+        let request = |manner| self.store.await_assembly(move || attempt(manner), is_store_there);
+        let outcome = self.s3.negotiate(Manner::default(), &[from], request).await;
+        if outcome.as_ref().is_err_and(|error| error.kind == ErrorKind::Rejected) {
+            self.s3.quirks.no_part_copies.store(true, Relaxed);
+        }
+        outcome
     }
 
     async fn delete_object(&self, path: &str, if_match: Option<String>) -> Result<()> {
-        request!(self.s3, delete_object).key(self.s3.key(path)).set_if_match(if_match).send().await?;
+        request!(self.s3, delete_object).key(self.s3.config.key(path)).set_if_match(if_match).send().await?;
         Ok(())
     }
 
     fn copy_source(&self, from: &Version) -> String {
-        format!("{}/{}", self.s3.config.source.bucket, utf8_percent_encode(&self.s3.key(&from.path), KEY_CHARACTERS))
+        let (bucket, key) = (&self.s3.config.source.bucket, encode_path(&self.s3.config.key(&from.path)));
+        if bucket.starts_with("arn:") { format!("{bucket}/object/{key}") } else { format!("{bucket}/{key}") }
     }
 }
 
@@ -255,17 +251,12 @@ fn has_tags(target: Target<'_>) -> bool {
     !target.properties.tags.is_empty()
 }
 
-fn unless_missing(outcome: Result<()>) -> Result<()> {
-    match outcome {
-        Err(error) if error.kind == ErrorKind::NotFound => Ok(()),
-        outcome => outcome,
-    }
+/// The version that a write expects to replace, if any.
+fn replaced(target: Target<'_>) -> Option<&Version> {
+    target.expect?.version()
 }
 
 fn body(span: Option<&Span>, progress: Progress) -> ByteStream {
-    let frames = span.map(Span::pieces).into_iter().flatten().map(move |piece| {
-        progress.mark();
-        piece.map(|piece| hyper::body::Frame::data(Bytes::from(piece)))
-    });
-    ByteStream::from_body_1_x(http_body_util::StreamBody::new(stream::iter(frames)))
+    let frames = content_of(span, progress).map_ok(hyper::body::Frame::data);
+    ByteStream::from_body_1_x(http_body_util::StreamBody::new(frames))
 }

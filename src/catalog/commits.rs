@@ -1,0 +1,121 @@
+//! The files of each commit of the Hub that has been seen. They are cached by content, so only this names them.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+use std::{fs, io};
+
+use serde::{Deserialize, Serialize};
+use weightfs_cache::Entry;
+
+use super::Label;
+use crate::origin::{Commit, Service, Source, StoreConfig, Version};
+use crate::{format, records};
+
+const DIRECTORY: &str = "commits-v1";
+
+#[derive(Serialize, Deserialize)]
+struct Record<C> {
+    endpoint: Option<String>,
+    /// When its revision was last found to have moved to it.
+    seen: SystemTime,
+    commit: C,
+}
+
+/// A commit's files by key, each with what the cache has of it.
+struct Holding<'e> {
+    file: PathBuf,
+    config: StoreConfig,
+    root: String,
+    files: BTreeMap<String, (Version, Option<&'e Entry>)>,
+}
+
+pub fn record(cache_directory: &Path, endpoint: &Option<String>, commit: &Commit) -> io::Result<()> {
+    let file = cache_directory.join(DIRECTORY).join(records::digest(&(endpoint, &commit.root, &commit.id)));
+    records::write(&file, &Record { endpoint: endpoint.clone(), seen: SystemTime::now(), commit })
+}
+
+/// Removes the records of which nothing is cached.
+pub fn prune(cache_directory: &Path, entries: &[Entry]) {
+    for holding in holdings(cache_directory, entries).iter().filter(|holding| holding.cached().next().is_none()) {
+        let _ = fs::remove_file(&holding.file);
+    }
+}
+
+/// Each entry under each of its keys, as the latest commit has it.
+pub(super) fn aliases(cache_directory: &Path, entries: &[Entry]) -> Vec<(Label, Entry)> {
+    let mut aliases = BTreeMap::new();
+    for holding in holdings(cache_directory, entries) {
+        for (version, entry) in holding.cached() {
+            aliases.insert(
+                (entry.name.clone(), version.path.clone()),
+                (Label::new(&holding.config, version), entry.clone()),
+            );
+        }
+    }
+    aliases.into_values().collect()
+}
+
+/// What is cached of one commit of each repository: the latest that would load wherever an earlier one does.
+pub(super) fn cached_versions(
+    cache_directory: &Path,
+    config: &StoreConfig,
+    entries: &[Entry],
+) -> BTreeMap<String, Version> {
+    let mut chosen = HashMap::<String, Holding<'_>>::new();
+    for holding in holdings(cache_directory, entries) {
+        if holding.config.has_bucket_of(config) && chosen.get(&holding.root).is_none_or(|old| holding.succeeds(old)) {
+            chosen.insert(holding.root.clone(), holding);
+        }
+    }
+    let below_prefix = |(version, _): (&Version, _)| {
+        let path = version.path.strip_prefix(&config.source.prefix)?.to_owned();
+        Some((path.clone(), Version { path, ..version.clone() }))
+    };
+    chosen.values().flat_map(Holding::cached).filter_map(below_prefix).collect()
+}
+
+/// The earliest first.
+fn holdings<'e>(cache_directory: &Path, entries: &'e [Entry]) -> Vec<Holding<'e>> {
+    let by_name: HashMap<(&str, u64), &Entry> =
+        entries.iter().map(|entry| ((&*entry.name, entry.size), entry)).collect();
+    let files = fs::read_dir(cache_directory.join(DIRECTORY)).into_iter().flatten().flatten().map(|file| file.path());
+    let mut found: Vec<(Record<Commit>, PathBuf)> =
+        files.filter_map(|file| Some((records::read(&file)?, file))).collect();
+    found.sort_by_key(|(record, _)| record.seen);
+    let holding = |(Record { endpoint, commit, .. }, file): (Record<Commit>, PathBuf)| {
+        let source = Source { service: Service::Hub, ..Source::default() };
+        let config = StoreConfig { source, endpoint_url: endpoint, ..StoreConfig::default() };
+        let with_entry = |version: Version| {
+            let entry = by_name.get(&(&*Label::new(&config, &version).name(), version.size)).copied();
+            (version.path.clone(), (version, entry))
+        };
+        let files = commit.versions().map(with_entry).collect();
+        Holding { file, config, root: commit.root, files }
+    };
+    found.into_iter().map(holding).collect()
+}
+
+impl Holding<'_> {
+    fn cached(&self) -> impl Iterator<Item = (&Version, &Entry)> {
+        self.files.values().filter_map(|(version, entry)| Some((version, (*entry)?)))
+    }
+
+    fn has_whole(&self, key: &str) -> bool {
+        self.files.get(key).and_then(|(_, entry)| *entry).is_some_and(|entry| entry.cached_bytes == entry.size)
+    }
+
+    /// Whether some weights are whole, in all their shards.
+    fn has_a_model(&self) -> bool {
+        let has_set = |key: &str| {
+            format::shard_set(key).is_none_or(|set| set.required_paths().iter().all(|key| self.has_whole(key)))
+        };
+        self.files.keys().any(|key| format::is_weights(key) && self.has_whole(key) && has_set(key))
+    }
+
+    fn succeeds(&self, earlier: &Self) -> bool {
+        let mut needed = earlier.files.keys().filter(|key| format::is_setting(key) && earlier.has_whole(key));
+        !earlier.has_a_model()
+            || self.has_a_model() && needed.all(|key| self.has_whole(key) || !self.files.contains_key(key))
+    }
+}

@@ -1,0 +1,225 @@
+//! Azure and GCS, which read and list alike.
+//!
+//! `object_store` finds their credentials and signs for them. The requests are ours, because its calls put no
+//! condition on a delete, a copy or an upload in parts, hold each body in memory, and cannot name a folder's marker.
+
+pub(super) mod azure;
+pub(super) mod gcs;
+mod request;
+mod write;
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::FutureExt;
+use object_store::client::{HttpClient, HttpConnector};
+use object_store::{ClientOptions, RetryConfig};
+use reqwest::{Method, Response};
+
+use super::heading::{Heading, bare_etag, quoted_etag, range_header};
+use super::http::{self, header};
+use super::renewal::Renewal;
+use super::superseded::VersionIds;
+use super::{
+    Access, Body, ErrorKind, Origin, Page, Query, Result, Store, StoreConfig, StoreError, Variables, Version, Writer,
+};
+use request::Request;
+
+/// `object_store` does not say when a token ends. Both clouds give out none with less than four minutes left.
+const TOKEN_USE: Duration = Duration::from_secs(120);
+
+/// What tells one cloud's protocol from the other's.
+pub(super) trait Dialect: Sized + Send + Sync + 'static {
+    type Credential: Clone + Send + Sync + 'static;
+    /// What to do about missing credentials.
+    const LOGGING_IN: &str;
+    /// The header that gives an object's version, and the parameter that asks for one.
+    const VERSION_ID: (&str, &str);
+    /// What the headers of a user's metadata start with.
+    const METADATA: &str;
+    /// The field of it that holds a write's token.
+    const TOKEN_FIELD: &str;
+
+    fn load_credential(
+        config: StoreConfig,
+        variables: Variables,
+        connector: Connector,
+    ) -> impl Future<Output = std::result::Result<Self::Credential, String>> + Send;
+
+    /// Adds what every request carries.
+    fn authorize(
+        config: &StoreConfig,
+        credential: Option<&Self::Credential>,
+        request: &mut reqwest::Request,
+    ) -> Result<()>;
+
+    /// The kind of a failure that the status alone does not tell.
+    fn kind_of(code: &str) -> Option<ErrorKind>;
+
+    /// With `with_versions`, it lists old versions too.
+    fn listing(prefix: &str, query: Query<'_>, with_versions: bool) -> Request;
+
+    fn parse_listing(xml: &[u8]) -> Result<Listed>;
+
+    fn writer<'a>(cloud: &'a Cloud<Self>, store: &'a Store) -> Box<dyn Writer + 'a>;
+}
+
+/// One page, with keys for paths.
+pub(super) struct Listed {
+    /// Each with its version's id.
+    objects: Vec<(Version, Option<String>)>,
+    directories: Vec<String>,
+    next: Option<String>,
+}
+
+pub(super) struct Cloud<D: Dialect> {
+    config: StoreConfig,
+    http: reqwest::Client,
+    credential: Option<Arc<Renewal<D::Credential>>>,
+    version_ids: VersionIds,
+}
+
+/// Has `object_store` ask for tokens through our client, with its certificates and proxies.
+#[derive(Clone, Debug)]
+pub(super) struct Connector(reqwest::Client);
+
+impl HttpConnector for Connector {
+    fn connect(&self, _: &ClientOptions) -> object_store::Result<HttpClient> {
+        Ok(HttpClient::new(self.0.clone()))
+    }
+}
+
+fn no_retries() -> RetryConfig {
+    RetryConfig { max_retries: 0, ..RetryConfig::default() }
+}
+
+impl<D: Dialect> Cloud<D> {
+    pub fn new(config: StoreConfig) -> anyhow::Result<Self> {
+        let http = http::client(config.ca_bundle.as_deref())?.build()?;
+        let (settings, connector) = (config.clone(), Connector(http.clone()));
+        let load = move || {
+            let (config, connector) = (settings.clone(), connector.clone());
+            let load = async move {
+                let variables = Variables::for_credentials(&config)?;
+                Ok((D::load_credential(config, variables, connector).await?, TOKEN_USE))
+            };
+            load.boxed()
+        };
+        let credential = (!config.no_sign_request).then(|| Renewal::new(load));
+        Ok(Self { config, http, credential, version_ids: VersionIds::new() })
+    }
+
+    fn request(&self, method: Method, path: &str) -> Request {
+        Request::new(method, self.config.key(path))
+    }
+
+    async fn credential(&self) -> Result<Option<D::Credential>> {
+        match &self.credential {
+            Some(credential) => credential.current().await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    /// Fails unless the answer is a success.
+    async fn send(&self, request: Request) -> Result<Response> {
+        let mut request = request.build(&self.config)?;
+        D::authorize(&self.config, self.credential().await?.as_ref(), &mut request)?;
+        let response = self.http.execute(request).await?;
+        if response.status().is_success() { Ok(response) } else { Err(request::failure(response, D::kind_of).await) }
+    }
+
+    async fn head(&self, path: &str) -> Result<(Version, Response)> {
+        let response = self.send(self.request(Method::HEAD, path)).await?;
+        // An account with a hierarchical namespace answers for its folders too.
+        if header(&response, "x-ms-resource-type") == Some("directory") && !path.ends_with('/') {
+            return Err(StoreError::new(ErrorKind::NotFound, format!("{path} is a folder")));
+        }
+        let heading = Heading::of(&response);
+        let size =
+            heading.content_length.ok_or_else(|| StoreError::new(ErrorKind::Rejected, "the store gave no size"))?;
+        Ok((Version::new(path, size, bare_etag(heading.etag), heading.modified.unwrap_or(0)), response))
+    }
+
+    async fn list_keys(&self, query: Query<'_>, with_versions: bool) -> Result<Listed> {
+        let response = self.send(D::listing(&self.config.key(query.start), query, with_versions)).await?;
+        D::parse_listing(&response.bytes().await?)
+    }
+
+    async fn get_exactly(&self, version: &Version, range: &Range<u64>, id: Option<String>) -> Result<Body> {
+        let request = self
+            .request(Method::GET, &version.path)
+            .header("range", range_header(range))
+            .header_if("if-match", quoted_etag(version))
+            .parameter_if(D::VERSION_ID.1, id.as_deref());
+        let response = self.send(request).await?;
+        let offset = Heading::of(&response).check(version, range)?;
+        self.version_ids.note(version, header(&response, D::VERSION_ID.0));
+        Ok(Body::of(response, offset, id.is_some()))
+    }
+
+    async fn find_version_id(&self, version: &Version) -> Result<Option<String>> {
+        let listed = self.list_keys(Query { start: &version.path, deep: true, most: 1000, token: None }, true).await?;
+        let key = self.config.key(&version.path);
+        Ok(listed
+            .objects
+            .into_iter()
+            .find(|(old, _)| old.path == key && old.same_content(version))
+            .and_then(|(_, id)| id))
+    }
+}
+
+#[async_trait]
+impl<D: Dialect> Origin for Cloud<D> {
+    async fn check(&self, store: &Store, start: &str) -> anyhow::Result<Access> {
+        match store.try_listing(start).await {
+            Ok(access) => Ok(access),
+            Err(error) if error.kind == ErrorKind::Denied => Ok(Access::ListingDenied),
+            Err(error) if error.kind == ErrorKind::Credentials => Err(anyhow::Error::new(error).context(format!(
+                "the credentials are missing or refused; {}, or use --no-sign-request for public files",
+                D::LOGGING_IN
+            ))),
+            Err(error) => Err(store.explain(error)),
+        }
+    }
+
+    async fn prepare(&self) -> Result<()> {
+        self.credential().await.map(drop)
+    }
+
+    async fn list(&self, query: Query<'_>) -> Result<Page> {
+        let listed = self.list_keys(query, false).await?;
+        let next = listed.next.filter(|next| !next.is_empty());
+        if next.is_some() && next.as_deref() == query.token {
+            return Err(StoreError::new(ErrorKind::Rejected, "the store cut a listing short and gave no way to go on"));
+        }
+        let path = |key: &str| self.config.path_of(key, query.start);
+        let object = |(object, _): (Version, _)| Some(Version { path: path(&object.path)?, ..object });
+        Ok(Page {
+            objects: listed.objects.into_iter().filter_map(object).collect(),
+            directories: listed.directories.iter().filter_map(|key| path(key)).collect(),
+            next,
+            is_open_ended: false,
+        })
+    }
+
+    async fn stat(&self, path: &str) -> Result<Version> {
+        Ok(self.head(path).await?.0)
+    }
+
+    async fn get(&self, version: &Version, range: &Range<u64>) -> Result<Body> {
+        self.version_ids.read(version, |id| self.get_exactly(version, range, id), self.find_version_id(version)).await
+    }
+
+    fn adapt(&self, error: &StoreError) -> bool {
+        if let Some(credential) = &self.credential {
+            credential.note_failure(error);
+        }
+        false
+    }
+
+    fn writer<'a>(&'a self, store: &'a Store) -> Option<Box<dyn Writer + 'a>> {
+        Some(D::writer(self, store))
+    }
+}

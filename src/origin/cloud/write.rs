@@ -1,0 +1,104 @@
+//! What writing to Azure and to GCS have in common.
+
+use reqwest::{Method, Response};
+
+use super::{Cloud, Dialect, Request};
+use crate::origin::heading::bare_etag;
+use crate::origin::http::header;
+use crate::origin::write::unless_missing;
+use crate::origin::{ErrorKind, PartSource, Properties, Result, Span, Store, StoreError, Target, Version, Written};
+
+pub(super) struct Writes<'a, D: Dialect> {
+    pub cloud: &'a Cloud<D>,
+    pub store: &'a Store,
+}
+
+impl<D: Dialect> Writes<'_, D> {
+    pub async fn read_token(&self, path: &str) -> Result<Option<Written>> {
+        let (version, response) = match self.store.retry_change(|| self.cloud.head(path)).await {
+            Err(error) if error.kind == ErrorKind::NotFound => return Ok(None),
+            outcome => outcome?,
+        };
+        let token = header(&response, &format!("{}{}", D::METADATA, D::TOKEN_FIELD)).map(str::to_owned);
+        Ok(Some(Written { version, token }))
+    }
+
+    /// What these credentials may not read is left out. Also returns the answer that they were read from.
+    pub async fn read_properties(&self, path: &str) -> Result<(Properties, Option<Response>)> {
+        let response = match self.store.retry_change(|| self.cloud.head(path)).await {
+            Ok((_, response)) => response,
+            Err(error) if error.may_pass() => return Err(error),
+            Err(_) => return Ok((Properties::default(), None)),
+        };
+        let text = |name| header(&response, name).map(str::to_owned);
+        let field =
+            |name: &str| Some((name.strip_prefix(D::METADATA)?.to_owned(), header(&response, name)?.to_owned()));
+        let properties = Properties {
+            content_type: text("content-type"),
+            content_encoding: text("content-encoding"),
+            content_language: text("content-language"),
+            content_disposition: text("content-disposition"),
+            cache_control: text("cache-control"),
+            metadata: response.headers().keys().filter_map(|name| field(name.as_str())).collect(),
+            tags: Vec::new(),
+        };
+        Ok((properties, Some(response)))
+    }
+
+    /// Gives a new object its properties and its token. `prefix` goes before the names of the usual headers.
+    pub fn describe(mut request: Request, target: Target<'_>, prefix: &str) -> Request {
+        let properties = target.properties;
+        for (name, value) in [
+            ("content-type", &properties.content_type),
+            ("content-encoding", &properties.content_encoding),
+            ("content-language", &properties.content_language),
+            ("content-disposition", &properties.content_disposition),
+            ("cache-control", &properties.cache_control),
+        ] {
+            request = request.header_if(&format!("{prefix}{name}"), value.as_ref());
+        }
+        for (name, value) in properties.metadata.iter().filter(|(name, _)| *name != D::TOKEN_FIELD) {
+            request = request.header(&format!("{}{name}", D::METADATA), value);
+        }
+        let token = Some(target.token).filter(|token| !token.is_empty());
+        request.header_if(&format!("{}{}", D::METADATA, D::TOKEN_FIELD), token)
+    }
+
+    /// Sends `content` in the request that `start` makes, anew for each attempt.
+    pub async fn upload<F>(&self, content: Option<&Span>, start: impl Fn() -> F) -> Result<Response>
+    where
+        F: Future<Output = Result<Request>>,
+    {
+        let attempt = |progress| async { self.cloud.send(start().await?.content(content, progress).await?).await };
+        self.store.retry_while_moving(content.map_or(0, Span::length), attempt).await
+    }
+
+    /// Awaits a request that makes `target` out of what the store has. `attempt` returns the new object's ETag.
+    pub async fn assemble<F>(&self, target: Target<'_>, size: u64, attempt: impl Fn() -> F) -> Result<Version>
+    where
+        F: Future<Output = Result<String>>,
+    {
+        let landed = || async {
+            let version = target.landed(self.read_token(target.path).await?);
+            Ok(version.filter(|version| version.size == size).map(|version| version.etag))
+        };
+        Ok(target.made(size, self.store.await_assembly(attempt, landed).await?))
+    }
+
+    pub async fn remove(&self, path: &str) -> Result<()> {
+        let attempt = || self.cloud.send(self.cloud.request(Method::DELETE, path));
+        unless_missing(self.store.retry_change(attempt).await.map(drop))
+    }
+}
+
+pub(super) fn etag_of(response: &Response) -> Result<String> {
+    let etag = Some(bare_etag(header(response, "etag"))).filter(|etag| !etag.is_empty());
+    etag.ok_or_else(|| StoreError::new(ErrorKind::Transient, "the store gave no ETag for what it took"))
+}
+
+pub(super) fn span_of(source: PartSource<'_>) -> Result<Span> {
+    match source {
+        PartSource::File(span) => Ok(span),
+        PartSource::Object(..) => Err(StoreError::new(ErrorKind::Rejected, "this store copies only whole objects")),
+    }
+}

@@ -1,0 +1,69 @@
+//! The one HTTP client under every origin.
+
+mod addresses;
+mod trust;
+
+use std::path::Path;
+use std::time::Duration;
+
+use aws_smithy_types::date_time::{DateTime, Format};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use reqwest::{ClientBuilder, Response, Url};
+
+use super::{ErrorKind, Result, StoreError};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+const RESERVED_IN_A_PATH: &AsciiSet = &RESERVED.remove(b'/');
+
+/// It follows the proxy variables, and no redirect.
+pub fn client(ca_bundle: Option<&Path>) -> anyhow::Result<ClientBuilder> {
+    Ok(reqwest::Client::builder()
+        .user_agent(concat!("weightfs/", env!("CARGO_PKG_VERSION")))
+        .tls_backend_preconfigured(trust::tls(ca_bundle)?)
+        // With HTTP/2, all flights and their hedges would share one connection.
+        .http1_only()
+        .dns_resolver(addresses::RotatingResolver::default())
+        .connect_timeout(CONNECT_TIMEOUT)
+        // The store's policy decides when a slow request is given up.
+        .tcp_user_timeout(None)
+        .redirect(reqwest::redirect::Policy::none()))
+}
+
+/// Refuses a path with `.` or `..` in it, which the client would shorten into the path of another object.
+pub(super) fn exact_url(text: &str) -> Result<Url> {
+    let path = text.split_once('?').map_or(text, |(path, _)| path);
+    if path.split('/').any(|part| part == "." || part == "..") {
+        return Err(StoreError::new(
+            ErrorKind::Rejected,
+            "a key with . or .. as a folder cannot be reached; remove it",
+        ));
+    }
+    Url::parse(text).map_err(|error| StoreError::new(ErrorKind::Rejected, format!("the address is unusable: {error}")))
+}
+
+pub(super) fn encode(text: &str) -> String {
+    utf8_percent_encode(text, RESERVED).to_string()
+}
+
+pub(super) fn encode_path(path: &str) -> String {
+    utf8_percent_encode(path, RESERVED_IN_A_PATH).to_string()
+}
+
+pub(super) fn header<'r>(response: &'r Response, name: &str) -> Option<&'r str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+/// Seconds since 1970, from a header's form of a time or from RFC 3339.
+pub(super) fn parse_time(text: &str) -> Option<i64> {
+    let time =
+        DateTime::from_str(text, Format::HttpDate).or_else(|_| DateTime::from_str(text, Format::DateTimeWithOffset));
+    Some(time.ok()?.secs())
+}
+
+/// A signed address is a secret, so it is left out.
+impl From<reqwest::Error> for StoreError {
+    fn from(error: reqwest::Error) -> Self {
+        Self::new(ErrorKind::Transient, super::error::innermost(&error.without_url()))
+    }
+}

@@ -1,0 +1,181 @@
+//! Requests to the Hub and to where it redirects: the token, the quotas, and what a refusal means.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::FutureExt;
+use parking_lot::Mutex;
+use reqwest::{Method, Response, Url};
+
+use super::names::Repository;
+use super::settings;
+use crate::origin::heading::range_header;
+use crate::origin::http::{self, header};
+use crate::origin::renewal::Renewal;
+use crate::origin::store::LONGEST_WAIT;
+use crate::origin::{ErrorKind, Result, StoreConfig, StoreError, Variables};
+
+const MOST_REDIRECTS: usize = 8;
+/// `hf auth login` may replace the token at any time.
+const TOKEN_USE: Duration = Duration::from_secs(60);
+const LOG_IN: &str = "set HF_TOKEN or run `hf auth login`";
+
+pub(super) struct Client {
+    http: reqwest::Client,
+    endpoint: Url,
+    pub token: Arc<Renewal<Option<String>>>,
+    /// Until when each quota is used up.
+    waits: Mutex<HashMap<Quota, Instant>>,
+}
+
+/// The Hub counts these apart, so a wait for one holds up no other.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Quota {
+    Api,
+    Resolver,
+    Storage,
+}
+
+impl Client {
+    pub fn new(config: &StoreConfig) -> anyhow::Result<Self> {
+        let settings = config.clone();
+        let load = move || {
+            let variables = Variables::for_credentials(&settings);
+            let token = variables.map(|variables| settings::token(&variables).filter(|_| !settings.no_sign_request));
+            std::future::ready(token.map(|token| (token, TOKEN_USE))).boxed()
+        };
+        Ok(Self {
+            http: http::client(config.ca_bundle.as_deref())?.build()?,
+            endpoint: config.endpoint_name().parse()?,
+            token: Renewal::new(load),
+            waits: Mutex::default(),
+        })
+    }
+
+    pub fn url(&self, path: &str) -> Result<Url> {
+        http::exact_url(&format!("{}/{path}", self.endpoint.as_str().trim_end_matches('/')))
+    }
+
+    pub fn is_on_hub(&self, url: &Url) -> bool {
+        url.origin() == self.endpoint.origin()
+    }
+
+    /// Follows every redirect.
+    pub async fn get(&self, repository: &Repository, mut url: Url, range: Option<&Range<u64>>) -> Result<Response> {
+        for _ in 0..MOST_REDIRECTS {
+            let response = self.send(repository, Method::GET, url, range).await?;
+            match redirect(&response) {
+                Some(next) => url = next,
+                None => return Ok(response),
+            }
+        }
+        Err(endless())
+    }
+
+    /// Where a file's bytes are. It asks for no range, to which the signed address would then be tied.
+    pub async fn resolve(&self, repository: &Repository, mut url: Url) -> Result<Url> {
+        for _ in 0..MOST_REDIRECTS {
+            match redirect(&self.send(repository, Method::HEAD, url.clone(), None).await?) {
+                Some(next) if self.is_on_hub(&next) => url = next,
+                next => return Ok(next.unwrap_or(url)),
+            }
+        }
+        Err(endless())
+    }
+
+    async fn send(
+        &self,
+        repository: &Repository,
+        method: Method,
+        url: Url,
+        range: Option<&Range<u64>>,
+    ) -> Result<Response> {
+        let quota = match self.is_on_hub(&url) {
+            true if url.path().contains("/api/models/") => Quota::Api,
+            true => Quota::Resolver,
+            false => Quota::Storage,
+        };
+        let wait = self.waits.lock().get(&quota).and_then(|end| end.checked_duration_since(Instant::now()));
+        if let Some(wait) = wait {
+            return Err(throttled(Some(wait)));
+        }
+        let token = if quota == Quota::Storage { None } else { self.token.current().await? };
+        let mut request = self.http.request(method, url).header("accept-encoding", "identity");
+        if let Some(token) = &token {
+            request = request.bearer_auth(token);
+        }
+        if let Some(range) = range {
+            request = request.header("range", range_header(range));
+        }
+        let response = request.send().await?;
+        if response.status().is_success() || redirect(&response).is_some() {
+            return Ok(response);
+        }
+        let (status, code) = (response.status().as_u16(), header(&response, "x-error-code").unwrap_or_default());
+        if status == 429 {
+            return Err(self.note_throttling(quota, &response));
+        }
+        let (kind, message) = match quota {
+            Quota::Storage => (ErrorKind::Transient, format!("the Hub's storage answered {status}")),
+            _ => explain(repository, status, code, token.is_some()),
+        };
+        Err(StoreError { status, code: code.to_owned(), ..StoreError::new(kind, message) })
+    }
+
+    fn note_throttling(&self, quota: Quota, response: &Response) -> StoreError {
+        let wait = asked_wait(header(response, "ratelimit"), header(response, "retry-after"));
+        let (error, now) = (throttled(wait), Instant::now());
+        if let Some(wait) = wait
+            && self.waits.lock().insert(quota, now + wait).is_none_or(|earlier| earlier < now)
+        {
+            tracing::warn!("{error}");
+        }
+        error
+    }
+}
+
+fn redirect(response: &Response) -> Option<Url> {
+    let location = header(response, "location").filter(|_| response.status().is_redirection())?;
+    response.url().join(location).ok()
+}
+
+fn endless() -> StoreError {
+    StoreError::new(ErrorKind::Rejected, "the Hub redirects without end")
+}
+
+/// `RateLimit` reads `"resolvers";r=0;t=55`, where `t` is the seconds until the quota is new.
+fn asked_wait(rate_limit: Option<&str>, retry_after: Option<&str>) -> Option<Duration> {
+    let reset = rate_limit.and_then(|text| text.split([';', ',']).find_map(|field| field.trim().strip_prefix("t=")));
+    Some(Duration::from_secs(reset.or(retry_after)?.parse().ok()?).min(LONGEST_WAIT))
+}
+
+fn throttled(wait: Option<Duration>) -> StoreError {
+    let seconds = wait.map_or(String::new(), |wait| format!(" for {:.0} s", wait.as_secs_f64()));
+    let message = format!("the Hub's rate limit is reached{seconds}; for a higher one, {LOG_IN}");
+    StoreError { status: 429, wait, ..StoreError::new(ErrorKind::Transient, message) }
+}
+
+fn explain(repository: &Repository, status: u16, code: &str, has_token: bool) -> (ErrorKind, String) {
+    let Repository { id, revision, .. } = repository;
+    let token = if has_token { "check that the token is valid and may read it" } else { LOG_IN };
+    match (status, code) {
+        (_, "GatedRepo") => (ErrorKind::Denied, format!("{id} is gated; accept its terms on its page, and {token}")),
+        (_, "RevisionNotFound") => {
+            (ErrorKind::NoBucket, format!("{id} has no revision {revision}; name a branch, a tag or a commit"))
+        }
+        (_, "EntryNotFound") => (ErrorKind::NotFound, format!("{id} no longer has the file")),
+        (_, "EgressLimitReached") => {
+            (ErrorKind::Denied, format!("the download allowance for {id} is used up; check the account's plan"))
+        }
+        // The Hub does not tell a stranger whether a repository is private or missing.
+        (_, "RepoNotFound") | (401 | 404, _) => {
+            let names = if repository.root == *id { "its name" } else { "its name and revision" };
+            (ErrorKind::NoBucket, format!("{id} is misspelt or private; check {names}, or {token}"))
+        }
+        (403, _) => (ErrorKind::Denied, format!("the Hub refuses access to {id}; check its name, or {token}")),
+        (408 | 500.., _) => (ErrorKind::Transient, format!("the Hub answered {status}")),
+        _ => (ErrorKind::Rejected, format!("the Hub answered {status} {code}")),
+    }
+}

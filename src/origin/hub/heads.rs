@@ -1,0 +1,174 @@
+//! Which commit each repository is at.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use reqwest::Url;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use super::client::Client;
+use super::commit::{Commit, Content};
+use super::names::{Repository, is_hex};
+use crate::origin::http::{encode, header, parse_time};
+use crate::origin::{ErrorKind, Result, StoreError};
+
+/// The Hub advises against larger repositories.
+const MOST_FILES: usize = 100_000;
+const MOST_REPOSITORIES: u64 = 1000;
+/// One request's limit. The whole of a large tree can take longer than any caller's attempt.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// A refusal answers the retries that follow it, which would use up the quota.
+const REFUSAL_HOLDS: Duration = Duration::from_secs(2);
+
+pub(in crate::origin) type CommitListeners = Mutex<Vec<Box<dyn Fn(&Commit, bool) + Send + Sync>>>;
+
+pub(super) struct Heads {
+    client: Arc<Client>,
+    by_root: moka::sync::Cache<String, Arc<tokio::sync::Mutex<Head>>>,
+    found: Mutex<BTreeSet<String>>,
+    listeners: Arc<CommitListeners>,
+}
+
+#[derive(Default)]
+struct Head {
+    commit: Option<Arc<Commit>>,
+    /// When the Hub was last asked, and how that ended.
+    last: Option<(Instant, Result<Arc<Commit>>)>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Info {
+    sha: String,
+    last_modified: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct TreeEntry {
+    #[serde(rename = "type")]
+    kind: String,
+    path: String,
+    #[serde(default)]
+    size: u64,
+    #[serde(default)]
+    oid: String,
+    lfs: Option<Lfs>,
+}
+
+#[derive(Deserialize)]
+struct Lfs {
+    oid: String,
+}
+
+impl Heads {
+    pub fn new(client: Arc<Client>, listeners: Arc<CommitListeners>) -> Arc<Self> {
+        Arc::new(Self {
+            client,
+            by_root: moka::sync::Cache::new(MOST_REPOSITORIES),
+            found: Mutex::default(),
+            listeners,
+        })
+    }
+
+    /// The roots of the repositories that have been found.
+    pub fn found(&self) -> BTreeSet<String> {
+        self.found.lock().clone()
+    }
+
+    /// With `may_be_old`, the Hub is asked only about a repository that is new to us.
+    pub async fn commit(self: &Arc<Self>, repository: &Repository, may_be_old: bool) -> Result<Arc<Commit>> {
+        let (heads, repository, wanted) = (self.clone(), repository.clone(), Instant::now());
+        let outcome = tokio::spawn(async move { heads.refresh(&repository, may_be_old, wanted).await }).await;
+        outcome.unwrap_or_else(|error| Err(StoreError::new(ErrorKind::Transient, error.to_string())))
+    }
+
+    async fn refresh(&self, repository: &Repository, may_be_old: bool, wanted: Instant) -> Result<Arc<Commit>> {
+        let head = self.by_root.get_with_by_ref(&repository.root, Arc::default);
+        let mut head = head.lock().await;
+        if let Some(commit) = head.commit.as_ref().filter(|commit| may_be_old || *commit.id == repository.revision) {
+            return Ok(commit.clone());
+        }
+        if let Some((asked, outcome)) = &head.last {
+            let is_refusal = outcome.as_ref().is_err_and(StoreError::is_refusal);
+            if *asked >= wanted || is_refusal && asked.elapsed() < REFUSAL_HOLDS {
+                return outcome.clone();
+            }
+        }
+        let asked = Instant::now();
+        let outcome = self.ask(repository, head.commit.as_ref()).await;
+        head.last = Some((asked, outcome.clone()));
+        let commit = outcome?;
+        let earlier = head.commit.replace(commit.clone());
+        if earlier.as_ref().is_none_or(|earlier| earlier.id != commit.id) {
+            tracing::info!(repository = repository.root, commit = &*commit.id, "found on the Hub");
+            self.found.lock().insert(repository.root.clone());
+            for listener in self.listeners.lock().iter() {
+                listener(&commit, earlier.is_some());
+            }
+        }
+        Ok(commit)
+    }
+
+    async fn ask(&self, repository: &Repository, known: Option<&Arc<Commit>>) -> Result<Arc<Commit>> {
+        let Repository { root, id, revision } = repository;
+        let url = self.client.url(&format!("api/models/{id}/revision/{}", encode(revision)))?;
+        let (info, _): (Info, _) = self.fetch(repository, url).await?;
+        if !is_hex(&info.sha, 40) {
+            return Err(unintelligible());
+        }
+        if let Some(known) = known.filter(|known| *known.id == info.sha) {
+            return Ok(known.clone());
+        }
+        let mut files = BTreeMap::new();
+        let mut next =
+            Some(self.client.url(&format!("api/models/{id}/tree/{}?recursive=true&expand=false", info.sha))?);
+        let mut seen = BTreeSet::new();
+        while let Some(url) = next {
+            if !seen.insert(url.clone()) {
+                return Err(unintelligible());
+            }
+            let (entries, link): (Vec<TreeEntry>, _) = self.fetch(repository, url).await?;
+            for entry in entries.into_iter().filter(|entry| entry.kind == "file") {
+                files.insert(entry.path.clone(), entry.content()?);
+            }
+            if files.len() > MOST_FILES {
+                return Err(StoreError::new(ErrorKind::Rejected, format!("{id} has over {MOST_FILES} files")));
+            }
+            next = link;
+        }
+        let modified = info.last_modified.as_deref().and_then(parse_time).unwrap_or(0);
+        Ok(Arc::new(Commit { root: root.clone(), id: info.sha.into(), modified, files }))
+    }
+
+    /// Also returns the next page's address.
+    async fn fetch<T: DeserializeOwned>(&self, repository: &Repository, url: Url) -> Result<(T, Option<Url>)> {
+        let fetch = async {
+            let response = self.client.get(repository, url, None).await?;
+            let next = header(&response, "link").and_then(next_link).and_then(|link| response.url().join(link).ok());
+            Ok((serde_json::from_slice(&response.bytes().await?).map_err(|_| unintelligible())?, next))
+        };
+        let late = || Err(StoreError::new(ErrorKind::Transient, format!("no answer within {PATIENCE:?}")));
+        tokio::time::timeout(PATIENCE, fetch).await.unwrap_or_else(|_| late())
+    }
+}
+
+impl TreeEntry {
+    /// A gated repository hides the SHA-256 from strangers. The id of the file's pointer then stands for it.
+    fn content(self) -> Result<Content> {
+        let sha256 = self.lfs.map(|lfs| lfs.oid).filter(|oid| is_hex(oid, 64));
+        let digest = sha256.or(Some(self.oid).filter(|oid| is_hex(oid, 40))).ok_or_else(unintelligible)?;
+        Ok(Content { size: self.size, digest })
+    }
+}
+
+fn next_link(links: &str) -> Option<&str> {
+    let mut links = links.split('<').filter_map(|link| link.split_once('>'));
+    Some(links.find(|(_, parameters)| parameters.replace('"', "").contains("rel=next"))?.0)
+}
+
+fn unintelligible() -> StoreError {
+    StoreError::new(ErrorKind::Rejected, "the answer is not the Hub's; check HF_ENDPOINT and --endpoint-url")
+}

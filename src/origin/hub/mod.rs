@@ -1,0 +1,139 @@
+//! The Hugging Face Hub. A revision is resolved to a commit, whose tree is listed and whose files are read.
+
+mod client;
+mod commit;
+mod files;
+mod heads;
+mod names;
+mod settings;
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+
+use super::list::CHECK_LIMIT;
+use super::{Access, Body, ErrorKind, Origin, Page, Query, Result, Store, StoreConfig, StoreError, Version, Writer};
+use client::Client;
+pub use commit::Commit;
+use files::Files;
+pub(super) use heads::CommitListeners;
+use heads::Heads;
+use names::{Place, Repository};
+pub(super) use names::{key_of_page, usual_prefix};
+pub(super) use settings::complete;
+pub use settings::is_offline;
+
+/// Room for a large tree or a short wait for a quota, within the time that a mount may take to start.
+const LONGEST_CHECK: Duration = Duration::from_secs(20);
+
+pub(super) struct Hub {
+    config: StoreConfig,
+    client: Arc<Client>,
+    heads: Arc<Heads>,
+    files: Files,
+}
+
+impl Hub {
+    pub fn new(config: StoreConfig, listeners: Arc<CommitListeners>) -> anyhow::Result<Self> {
+        let client = Arc::new(Client::new(&config)?);
+        Ok(Self { config, heads: Heads::new(client.clone(), listeners), files: Files::new(client.clone()), client })
+    }
+
+    /// `None` if there is no such repository.
+    async fn commit(&self, repository: &Repository, may_be_old: bool) -> Result<Option<Arc<Commit>>> {
+        let is_known = self.heads.found().contains(&repository.root);
+        if repository.is_probe() && !is_known && self.config.source.prefix.is_empty() {
+            return Ok(None);
+        }
+        match self.heads.commit(repository, may_be_old).await {
+            Err(error) if error.kind == ErrorKind::NoBucket && !is_known => {
+                tracing::warn!("{error}");
+                Ok(None)
+            }
+            // Files must not vanish, or turn into folders, because a token has lapsed.
+            Err(error) if matches!(error.kind, ErrorKind::NoBucket | ErrorKind::Denied) => {
+                Err(StoreError { kind: ErrorKind::Credentials, ..error })
+            }
+            outcome => outcome.map(Some),
+        }
+    }
+
+    /// The Hub is too large to list, so only the repositories that have been looked up are shown.
+    fn page_above(&self, start: &str) -> Page {
+        let folder = |root: String| Some(format!("{start}{}/", root.strip_prefix(start)?.split('/').next()?));
+        let folders: BTreeSet<String> = self.heads.found().into_iter().filter_map(folder).collect();
+        let marker = Version::new(start, 0, "", 0);
+        Page { objects: vec![marker], directories: Vec::from_iter(folders), next: None, is_open_ended: true }
+    }
+
+    /// A gated repository can be listed by anyone, so a file is resolved too.
+    async fn try_out(&self, repository: &Repository, folder: &str) -> Result<Access> {
+        let commit = self.heads.commit(repository, false).await?;
+        let inside = commit.files.iter().filter(|(path, _)| path.starts_with(folder) || folder == format!("{path}/"));
+        let largest = inside.max_by_key(|(_, content)| content.size).map(|(path, _)| path);
+        match largest.and_then(|path| Some((path, commit.version(path, "")?))) {
+            Some((path, version)) => self.files.locate(repository, path, &version).await.map(|()| Access::Listable),
+            None => Ok(Access::Empty),
+        }
+    }
+}
+
+#[async_trait]
+impl Origin for Hub {
+    async fn check(&self, store: &Store, start: &str) -> anyhow::Result<Access> {
+        let key = self.config.key(start);
+        let Place::Inside(repository, folder) = names::locate(&key) else { return Ok(Access::Listable) };
+        let trying = store.retry(CHECK_LIMIT, LONGEST_CHECK, || self.try_out(&repository, folder));
+        let error = match tokio::time::timeout(LONGEST_CHECK, trying).await {
+            Ok(Ok(access)) => return Ok(access),
+            Ok(Err(error)) => error,
+            Err(_) if store.paused_until.lock().is_some() => {
+                return Ok(Access::Throttled(store.last_error().unwrap_or_default()));
+            }
+            Err(_) => StoreError::new(ErrorKind::Transient, format!("no answer within {LONGEST_CHECK:?}")),
+        };
+        match error.kind {
+            ErrorKind::Transient if error.status == 429 => Ok(Access::Throttled(error.message)),
+            ErrorKind::Transient => Err(store.explain(error)),
+            _ => Err(error.into()),
+        }
+    }
+
+    async fn list(&self, query: Query<'_>) -> Result<Page> {
+        match names::locate(&self.config.key(query.start)) {
+            Place::Above => Ok(self.page_above(query.start)),
+            Place::Inside(repository, folder) => {
+                let commit = self.commit(&repository, query.token.is_some()).await?;
+                Ok(commit.map(|commit| commit.page(folder, &self.config.source.prefix, query)).unwrap_or_default())
+            }
+            Place::Nowhere => Ok(Page::default()),
+        }
+    }
+
+    async fn stat(&self, path: &str) -> Result<Version> {
+        let key = self.config.key(path);
+        let missing = || StoreError::new(ErrorKind::NotFound, format!("the Hub has no {key}"));
+        let Place::Inside(repository, path) = names::locate(&key) else { return Err(missing()) };
+        let commit = self.commit(&repository, true).await?;
+        commit.and_then(|commit| commit.version(path, &self.config.source.prefix)).ok_or_else(missing)
+    }
+
+    async fn get(&self, version: &Version, range: &Range<u64>) -> Result<Body> {
+        match names::locate(&self.config.key(&version.path)) {
+            Place::Inside(repository, path) => self.files.get(&repository, path, version, range).await,
+            _ => Err(StoreError::new(ErrorKind::Changed, "the file is in no repository")),
+        }
+    }
+
+    fn adapt(&self, error: &StoreError) -> bool {
+        self.client.token.note_failure(error);
+        false
+    }
+
+    fn writer<'a>(&'a self, _: &'a Store) -> Option<Box<dyn Writer + 'a>> {
+        None
+    }
+}
