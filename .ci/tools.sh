@@ -22,6 +22,12 @@ install_python() {
   pip install -q --root-user-action=ignore -r .ci/requirements.txt
 }
 
+install_azurite() {
+  command -v npm >/dev/null || install_conda node nodejs=20
+  [ -x "$TOOLS/azurite/node_modules/.bin/azurite-blob" ] || npm install --silent --prefix "$TOOLS/azurite" azurite@3.35.0
+  export PATH="$TOOLS/azurite/node_modules/.bin:$PATH"
+}
+
 # Builds the latest release from the history, once, and names the program in WEIGHTFS_RELEASE.
 install_release() {
   local commit=b2c8e30 source

@@ -28,10 +28,10 @@ class Endpoint:
 
 
 class Server(Endpoint):
-    """slow_s3.py over `root`."""
+    """A stand-in over `root`."""
 
-    def __init__(self, root: Path, *flags: str) -> None:
-        command = [sys.executable, str(HERE / "slow_s3.py"), str(root), *flags]
+    def __init__(self, root: Path, *flags: str, script: str = "slow_s3.py") -> None:
+        command = [sys.executable, str(HERE / script), str(root), *flags]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
         assert self.process.stdout
         super().__init__(self.process.stdout.readline().strip())

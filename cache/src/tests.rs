@@ -302,3 +302,14 @@ fn blocks_in_memory_are_released_only_before_the_file_is_handed_out() {
     let on_disk = fill(&Cache::open(directory.path(), None).unwrap(), "b", &bytes);
     assert!(!on_disk.release(0..1).unwrap());
 }
+
+#[test]
+fn an_object_that_is_named_by_content_is_sealed_only_with_that_content() {
+    use sha2::{Digest, Sha256};
+    let directory = tempfile::tempdir().unwrap();
+    let (cache, bytes) = (Cache::open(directory.path(), None).unwrap(), content(1, 3 * MIB + 5));
+    let name = crate::name_by_content(&hex::encode(Sha256::digest(&bytes)), "a server");
+    assert!(matches!(fill(&cache, &name, &content(2, 3 * MIB + 5)).make_durable(), Err(Error::Mismatch)));
+    assert!(cache.list().is_empty());
+    assert!(whole(&fill(&cache, &name, &bytes), bytes.len()).unwrap() == bytes);
+}

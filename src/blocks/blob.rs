@@ -82,7 +82,7 @@ enum Source {
 
 impl Blob {
     pub(super) fn new(user: Joined, version: Arc<Version>) -> Self {
-        user.copies.set_version(version.clone());
+        user.copies.add_version(&version);
         Self { version, user }
     }
 

@@ -42,8 +42,9 @@ pub(super) struct Content {
 pub(super) struct Copies {
     pub id: FileId,
     pub size: u64,
-    /// As this mount last named it. A file that was only found in the memory tier has none, and may be of another source.
-    version: Mutex<Option<Arc<Version>>>,
+    /// As this mount names it. Content of the Hub may have several names, and a file that was only found in the memory
+    /// tier has none.
+    versions: Mutex<Vec<Arc<Version>>>,
     pub name: Arc<str>,
     pub disk: Slot,
     pub memory: Option<Slot>,
@@ -84,7 +85,7 @@ impl Copies {
             memory: memory.filter(|_| size > super::SMALL_FILE).map(slot),
             id,
             size,
-            version: Mutex::default(),
+            versions: Mutex::default(),
             name,
             pages: Mutex::default(),
             mount_hold: Mutex::default(),
@@ -95,13 +96,22 @@ impl Copies {
         }
     }
 
-    pub fn version(&self) -> Option<Arc<Version>> {
-        self.version.lock().clone()
+    /// In the order in which to try them.
+    pub fn versions(&self) -> Vec<Arc<Version>> {
+        self.versions.lock().clone()
     }
 
-    /// Content may have several names, and an earlier one may be in a repository that is closed to us.
-    pub fn set_version(&self, version: Arc<Version>) {
-        *self.version.lock() = Some(version);
+    pub fn add_version(&self, version: &Arc<Version>) {
+        let mut versions = self.versions.lock();
+        match versions.iter_mut().find(|known| known.path == version.path) {
+            Some(known) => *known = version.clone(),
+            None => versions.push(version.clone()),
+        }
+    }
+
+    /// For a name that is closed to us.
+    pub fn try_last(&self, version: &Version) {
+        self.versions.lock().sort_by_key(|known| known.path == version.path);
     }
 
     pub fn all_blocks(&self) -> Range<u64> {

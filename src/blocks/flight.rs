@@ -37,9 +37,17 @@ struct Flying {
 }
 
 pub(super) async fn fly(blocks: Arc<Blocks>, copies: Arc<Copies>, flight: Flight) {
-    let version = copies.version().expect("whoever wants a file has named its version");
+    let mut versions = copies.versions().into_iter();
+    let version = versions.next().expect("whoever wants a file has named its version");
     let mut flying = Flying { rest: flight.blocks.clone(), blocks, copies, version, flight };
-    let error = flying.run().await.err();
+    let mut error = flying.run().await.err();
+    for other in versions {
+        if error.as_ref().is_some_and(|error| matches!(error.kind, ErrorKind::Denied | ErrorKind::Changed)) {
+            flying.copies.try_last(&flying.version);
+            flying.version = other;
+            error = flying.run().await.err();
+        }
+    }
     let Flying { blocks, copies, version, flight, rest } = flying;
     let is_news = blocks.update(|plan, now| {
         let earlier = plan.file(copies.id).failure.as_ref().map(|failure| failure.error.kind);

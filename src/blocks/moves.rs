@@ -176,7 +176,7 @@ impl Blocks {
     /// Forgets every copy of a file that has turned out not to be the content that it is named for.
     pub(super) fn reject(self: &Arc<Self>, copies: &Copies) {
         let error = not_the_content();
-        tracing::error!(path = copies.version().map(|version| version.path.clone()), "{error}");
+        tracing::error!(path = copies.versions().first().map(|version| version.path.clone()), "{error}");
         if let Some(object) = copies.memory.as_ref().and_then(Slot::get) {
             object.discard();
         }

@@ -1,6 +1,6 @@
 //! The files of each commit of the Hub that has been seen. They are cached by content, so only this names them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 use std::{fs, io};
@@ -30,15 +30,23 @@ struct Holding<'e> {
     files: BTreeMap<String, (Version, Option<&'e Entry>)>,
 }
 
+/// A masked commit names no content, and must not take the place of what someone with the right has recorded.
 pub fn record(cache_directory: &Path, endpoint: &Option<String>, commit: &Commit) -> io::Result<()> {
+    if commit.is_masked {
+        return Ok(());
+    }
     let file = cache_directory.join(DIRECTORY).join(records::digest(&(endpoint, &commit.root, &commit.id)));
     records::write(&file, &Record { endpoint: endpoint.clone(), seen: SystemTime::now(), commit })
 }
 
-/// Removes the records of which nothing is cached.
+/// Removes the records of which nothing is cached, but not a revision's latest, which a mount may be about to read.
 pub fn prune(cache_directory: &Path, entries: &[Entry]) {
-    for holding in holdings(cache_directory, entries).iter().filter(|holding| holding.cached().next().is_none()) {
-        let _ = fs::remove_file(&holding.file);
+    let mut revisions = HashSet::new();
+    for holding in holdings(cache_directory, entries).iter().rev() {
+        let is_latest = revisions.insert((&holding.config.endpoint_url, &holding.root));
+        if !is_latest && holding.cached().next().is_none() {
+            let _ = fs::remove_file(&holding.file);
+        }
     }
 }
 

@@ -72,8 +72,9 @@ impl Store {
     /// Returns whether the next attempt will go somewhere else.
     pub(super) fn note_failure(&self, error: &StoreError) -> bool {
         if let Some(wait) = error.wait {
-            let mut paused_until = self.paused_until.lock();
-            *paused_until = paused_until.max(Some(Instant::now() + wait));
+            let (mut pause, now) = (self.pause.lock(), Instant::now());
+            let current = pause.take().filter(|pause| now < pause.end).unwrap_or(now..now);
+            *pause = Some(current.start..current.end.max(now + wait));
         }
         if error.kind == ErrorKind::Transient {
             let (outage, now) = (self.outage(), Instant::now());

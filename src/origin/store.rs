@@ -1,5 +1,6 @@
 //! An origin, and what has been seen of it.
 
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -23,8 +24,8 @@ pub struct Store {
     pub(super) superseded: moka::sync::Cache<(String, String), ()>,
     on_superseded: OnceLock<Listener>,
     on_commit: Arc<CommitListeners>,
-    /// The end of the latest wait that the store has asked for.
-    pub(super) paused_until: Mutex<Option<Instant>>,
+    /// The latest wait that the store has asked for.
+    pub(super) pause: Mutex<Option<Range<Instant>>>,
     pub(super) last_error: Mutex<Option<String>>,
     /// The first and the latest failure since the last answer.
     pub(super) failures: Mutex<Option<(Instant, Instant)>>,
@@ -51,7 +52,7 @@ impl Store {
             superseded: moka::sync::Cache::new(10_000),
             on_superseded: OnceLock::new(),
             on_commit: Arc::default(),
-            paused_until: Mutex::default(),
+            pause: Mutex::default(),
             last_error: Mutex::default(),
             failures: Mutex::default(),
         }
@@ -88,15 +89,18 @@ impl Store {
 
     /// When a wait that began at `start` is over. The time for which the store asks to be left alone does not count.
     pub fn deadline(&self, start: Instant, limit: Duration) -> Instant {
-        self.paused_until.lock().map_or(start, |end| end.clamp(start, start + LONGEST_WAIT)) + limit
+        self.pause.lock().as_ref().map_or(start, |pause| pause.end.clamp(start, start + LONGEST_WAIT)) + limit
     }
 
     pub fn last_error(&self) -> Option<String> {
         self.last_error.lock().clone()
     }
 
-    /// For how long every request has failed.
+    /// For how long every request has failed, or some have been told to wait.
     pub fn outage(&self) -> Duration {
+        if let Some(pause) = self.pause.lock().as_ref().filter(|pause| Instant::now() < pause.end) {
+            return pause.start.elapsed();
+        }
         // When nothing has been asked for a while, nothing is known.
         let is_current = |(_, latest): &(Instant, Instant)| latest.elapsed() < Duration::from_secs(60);
         self.failures.lock().filter(is_current).map_or(Duration::ZERO, |(first, _)| first.elapsed())

@@ -65,8 +65,8 @@ impl Tree {
             let error = match self.send(content, std::mem::take(&mut early), path, &expect).await {
                 Err(error) if error.is_mismatch() => error,
                 Err(error) if error.kind == ErrorKind::Rejected && had_early_parts => continue,
-                // The store has just shown that it copies no parts, and may still copy the whole.
-                Err(_) if copied_parts && !self.blocks.store.writer()?.copies_parts() => continue,
+                // The store has refused one way of copying, and may take the other.
+                Err(_) if copied_parts != self.blocks.store.writer()?.copies_parts() && attempts < ATTEMPTS => continue,
                 outcome => return outcome,
             };
             let written = match self.blocks.store.writer()?.written_at(path).await {

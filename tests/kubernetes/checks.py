@@ -1,17 +1,23 @@
 """What the chart must do. `run` starts this inside its namespaces."""
 
+import base64
 import datetime
 import json
 import os
 import random
 import shutil
+import subprocess
 import sys
 import threading
+import time
 import urllib.parse
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from cluster import Cluster, run
+from mock_hub import TOKEN, Hub
+from mocks import Answer, Server
 from servers import CREDENTIALS, KEY, SECRET, Store, until
 
 HERE = Path(__file__).parent
@@ -53,7 +59,7 @@ class Checks:
     def __init__(self, work, subtree):
         self.work, self.cluster = work, Cluster(work, subtree)
         self.store = Store("minio", work / "minio")
-        self.sts = Sts(self.store)
+        self.sts, self.hub, self.agent = Sts(self.store), Hub(), Server(self.answer_as_agent)
         (work / "gates").mkdir(mode=0o755)
         run("cc", "-O2", "-o", work / "reader", HERE / "reader.c")
         self.cluster.import_image(work / "reader", "test.invalid/reader:1")
@@ -61,13 +67,24 @@ class Checks:
         self.secret("s3", KEY, SECRET)
         self.helm("install", "1")
 
+    def answer_as_agent(self, request):
+        """As the agent of EKS Pod Identity does, for a token that was made for it."""
+        claims = json.loads(base64.urlsafe_b64decode(request.headers["authorization"].split(".")[1] + "=="))
+        if claims["aud"] != ["pods.eks.amazonaws.com"]:
+            return Answer(400)
+        keys = self.store.limited_keys("web/")
+        keys |= {"Token": keys.pop("SessionToken"), "Expiration": f"{keys['Expiration']:%Y-%m-%dT%H:%M:%SZ}"}
+        return Answer(200, json.dumps(keys).encode())
+
     def helm(self, verb, tag):
         values = {
             "image": {"repository": "test.invalid/weightfs", "tag": tag, "pullPolicy": "Never"},
             "kubeletDirectory": str(self.cluster.kubelet_directory),
             "cache": {"path": str(self.work / "cache"), "size": "4Gi"},
             "endpointUrl": self.store.url,
-            "allowedEndpoints": [],
+            "allowedEndpoints": [self.hub.url],
+            "allowedBuckets": ["models", "absent", "hf://org/*"],
+            "podIdentity": {"enabled": True, "agentUrl": self.agent.url},
             "webIdentity": {"stsEndpointUrl": f"http://127.0.0.1:{self.sts.server_port}"},
             "resources": {"requests": {"memory": "128Mi"}},
             "hostNetwork": True,
@@ -101,6 +118,23 @@ class Checks:
         source = {"driver": "csi.weightfs.io", "volumeAttributes": {"bucketName": "models", **attributes}}
         return {"csi": source | ({"nodePublishSecretRef": {"name": secret}} if secret else {})}
 
+    def on_hub(self, secret, repository, **attributes):
+        volume = self.inline(secret, source=f"hf://{repository}", endpointUrl=self.hub.url, **attributes)
+        del volume["csi"]["volumeAttributes"]["bucketName"]
+        return volume
+
+    def claim(self, name, volume, options):
+        """Makes an inline volume a persistent one."""
+        source = volume["csi"] | {"volumeHandle": name}
+        source["nodePublishSecretRef"]["namespace"] = "default"
+        modes, size = {"accessModes": ["ReadOnlyMany"]}, {"storage": "1Gi"}
+        self.cluster.apply(
+            "PersistentVolume", name, spec={**modes, "capacity": size, "csi": source, "mountOptions": options}
+        )
+        claim = {**modes, "storageClassName": "", "volumeName": name, "resources": {"requests": size}}
+        self.cluster.apply("PersistentVolumeClaim", name, spec=claim)
+        return {"persistentVolumeClaim": {"claimName": name}}
+
     def pod(self, name, volume, *arguments, account="default", **security):
         mounts = [{"name": "model", "mountPath": "/model"}, {"name": "gates", "mountPath": "/gates"}]
         container = {"name": "reader", "image": "test.invalid/reader:1", "args": arguments, "volumeMounts": mounts}
@@ -124,24 +158,18 @@ class Checks:
     def mount_point(self, pod):
         until(f"{pod} running", lambda: self.field(pod, ".status.phase") == "Running")
         volumes = self.cluster.kubelet_directory / "pods" / self.field(pod, ".metadata.uid") / "volumes"
-        return volumes / "kubernetes.io~csi/model/mount"
+        return next(volumes.glob("kubernetes.io~csi/*/mount"))
 
     def status(self, pod):
         return json.loads(run("weightfs", "status", self.mount_point(pod), "--json"))
 
     def both_kinds_of_volume(self):
         self.digest, other = self.model("a/weights", 512), self.model("b/weights", 512)
-        source = self.inline(None)["csi"] | {"volumeHandle": "b"}
-        source["nodePublishSecretRef"] = {"name": "s3", "namespace": "default"}
-        modes, size = {"accessModes": ["ReadOnlyMany"]}, {"storage": "1Gi"}
-        options = ["prefix b/", "region us-east-1", "allow-other", "force-path-style"]
-        self.cluster.apply(
-            "PersistentVolume", "b", spec={**modes, "capacity": size, "csi": source, "mountOptions": options}
+        claimed = self.claim(
+            "b", self.inline("s3"), ["prefix b/", "region us-east-1", "allow-other", "force-path-style"]
         )
-        claim = {**modes, "storageClassName": "", "volumeName": "b", "resources": {"requests": size}}
-        self.cluster.apply("PersistentVolumeClaim", "b", spec=claim)
         self.pod("inline", self.inline("s3", prefix="a", warm="true"), "/model/weights")
-        self.pod("claimed", {"persistentVolumeClaim": {"claimName": "b"}}, "/model/weights", fsGroup=2000)
+        self.pod("claimed", claimed, "/model/weights", fsGroup=2000)
         assert [self.output("inline"), self.output("claimed")] == [self.digest, other]
         return "a pod that is not root maps 512 MiB, 4 times the driver's request, through both kinds of volume"
 
@@ -191,12 +219,66 @@ class Checks:
         root = self.mount_point("web")
         assert (root / "first").read_bytes() == b"1" and not os.access(root / "absent", os.F_OK)
         # Kubelet keeps a token for most of its life. After a restart it asks for a new one.
-        self.cluster.kubelet.terminate()
-        self.cluster.kubelet.wait()
-        self.cluster.start_kubelet()
+        self.restart_kubelet()
         until("the right that only a new token gives", lambda: (root / "later").read_bytes() == b"2", 120)
         assert len(set(self.sts.tokens)) == 2 and not any(t in self.cluster.logs("weightfs") for t in self.sts.tokens)
         return "a rotated token keeps a volume working"
+
+    def pod_identity(self):
+        self.pod("identity", self.inline(None, prefix="web", authenticationSource="pod"))
+        assert (self.mount_point("identity") / "later").read_bytes() == b"2" and self.agent.requests
+        return "a pod whose account names no role gets its keys from the Pod Identity agent"
+
+    def from_the_hub(self):
+        digest = self.model("hub/weights", 32)
+        for repository in ("org/gated", "org/mixed"):
+            self.hub.commit(repository, {"weights": self.store.get("hub/weights")})
+        self.hub.repositories["org/gated"].access = "gated"
+        self.cluster.apply("Secret", "hub", stringData={"HF_TOKEN": TOKEN})
+        self.pod("hub", self.on_hub("hub", "org/gated"), "/model/weights")
+        assert self.output("hub") == digest
+        self.pod("no-token", self.on_hub(None, "org/gated"))
+        self.pod("other-owner", self.on_hub(None, "other/model"))
+        for reason in ("org/gated is gated", "hf://other/model is not in the chart's allowedBuckets"):
+            until(reason, lambda reason=reason: reason in self.cluster.kubectl("get", "events"))
+        self.pod("same-content", self.on_hub(None, "org/mixed"))
+        weights = self.mount_point("same-content") / "weights"
+        self.hub.repositories["org/mixed"].access = "gated"
+        self.hub.expire_addresses()
+        assert "Permission denied" in subprocess.run(["cat", weights], capture_output=True, text=True).stderr
+        self.hub.repositories["org/mixed"].access = "public"
+        assert (
+            run(self.work / "reader", weights).strip() == digest and self.status("same-content")["fetched_bytes"] == 0
+        )
+        return "a pod reads a repository of the Hub, and another gets the same content only once it may read it"
+
+    def edited_options(self):
+        data = random.Random(1).randbytes(32 * MIB)
+        self.hub.commit("org/edited", {"weights": data})
+        self.cluster.apply("Secret", "edited", stringData={"HF_TOKEN": "first"})
+        self.pod("edited", self.claim("edited", self.on_hub("edited", "org/edited", prefetch="off"), ["no-resend"]))
+        root = self.mount_point("edited")
+        self.cluster.kubectl("patch", "pv", "edited", "-p", '{"spec": {"mountOptions": ["no-resend", "uid=7"]}}')
+        self.cluster.apply("Secret", "edited", stringData={"HF_TOKEN": "second"})
+        self.restart_kubelet()
+        files = Path("/run/weightfs/volumes").glob
+        until("the new Secret", lambda: any("second" in file.read_text() for file in files("*/credentials.json")), 120)
+
+        is_asked = threading.Event()
+        with open(root / "weights", "rb") as file, ThreadPoolExecutor() as pool:
+            self.hub.storage.meddle = lambda request, answer: (is_asked.set(), time.sleep(2), answer(request))[2]
+            reading = pool.submit(os.pread, file.fileno(), 100, 20 * MIB)
+            is_asked.wait()
+            self.cluster.kubectl("-n", "kube-system", "delete", "pods", "-l=app.kubernetes.io/component=driver")
+            assert reading.result() == data[20 * MIB :][:100]
+            self.hub.storage.meddle = None
+        self.await_chart()
+        return "a volume with edited options gets new credentials, and a read outlasts the driver with no resending"
+
+    def restart_kubelet(self):
+        self.cluster.kubelet.terminate()
+        self.cluster.kubelet.wait()
+        self.cluster.start_kubelet()
 
     def examples(self):
         self.cluster.kubectl("apply", "--dry-run=server", "-f", CHART.parent / "examples")
@@ -217,7 +299,8 @@ def main():
     try:
         checks = Checks(work, sys.argv[2])
         steps = [checks.both_kinds_of_volume, checks.second_pod, checks.missing_right, checks.plain_reasons]
-        for step in [*steps, checks.upgrades, checks.rotated_token, checks.examples, checks.no_mount_left]:
+        steps += [checks.from_the_hub, checks.upgrades, checks.rotated_token, checks.pod_identity]
+        for step in [*steps, checks.edited_options, checks.examples, checks.no_mount_left]:
             print("ok:", step(), flush=True)
     except Exception:
         for log in [*work.glob("kubelet.log"), *Path("/var/log/pods").glob("*/*/*.log")]:

@@ -2,6 +2,7 @@
 
 mod cache_damage;
 mod changes;
+mod clouds;
 mod commands;
 mod crowd;
 mod faults;

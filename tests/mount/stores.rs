@@ -12,6 +12,9 @@ fn stores_with_quirks_are_read_and_written() {
         Quirks { empty_pages: true, ..Quirks::default() },
         Quirks { rejects_crc: true, ..Quirks::default() },
         Quirks { rejects_crc: true, rejects_write_conditions: true, ..Quirks::default() },
+        Quirks { compares_bare_etags: true, ..Quirks::default() },
+        Quirks { has_plain_uploads: true, ..Quirks::default() },
+        Quirks { unzipped: Some("another length"), ..Quirks::default() },
         Quirks { region: Some("eu-west-3"), ..Quirks::default() },
     ];
     for (case, quirks) in quirks.into_iter().enumerate() {
@@ -33,7 +36,7 @@ fn stores_with_quirks_are_read_and_written() {
 
 #[test]
 fn a_private_ca_is_trusted_only_when_named() {
-    let (s3, certificate) = S3::start_tls();
+    let (s3, certificate) = S3::start_tls("127.0.0.1", 2999);
     let mut site = Site::with(s3);
     let (bundle, junk) = (site.home.path().join("ca.pem"), site.home.path().join("junk.pem"));
     fs::write(&bundle, certificate).unwrap();

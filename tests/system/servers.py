@@ -42,10 +42,13 @@ def until(what, check, seconds=60):
 class Store:
     """A server of `kind` with the bucket `models`."""
 
+    scheme, bucket, keeps_old_versions = "s3", "models", False
+
     def __init__(self, kind, folder):
         folder.mkdir(exist_ok=True)
         self.folder, (self.port, *self.spare) = folder, free_ports(8)
         self.url = f"http://127.0.0.1:{self.port}"
+        self.env = {"AWS_ENDPOINT_URL": self.url}
         self.s3 = self.client("s3")
         getattr(self, kind)()
         until(f"{kind} up", self.make_bucket)
@@ -116,6 +119,14 @@ class Store:
     def put(self, key, data):
         self.s3.put_object(Bucket="models", Key=key, Body=data)
         return data
+
+    def put_described(self, key, data, content_type, cache_control, metadata):
+        described = {"ContentType": content_type, "CacheControl": cache_control, "Metadata": metadata}
+        self.s3.put_object(Bucket="models", Key=key, Body=data, **described)
+
+    def description(self, key):
+        head = self.s3.head_object(Bucket="models", Key=key)
+        return head["ContentType"], head["CacheControl"], head["Metadata"]
 
     def get(self, key):
         return self.s3.get_object(Bucket="models", Key=key)["Body"].read()

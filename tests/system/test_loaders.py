@@ -1,6 +1,8 @@
 """Unmodified loaders give through the mount what they give from a local folder."""
 
+import gc
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -46,6 +48,18 @@ def test_gpt2_gives_the_same_logits(site, gpt2, tmp_path, form):
     assert torch.equal(logits(site.path), expected)
     shards = json.loads(site.weightfs("inspect", site.path, "--json"))["shards"]
     assert (len(shards) > 2) == (form == "sharded") and sum(len(shard["tensors"]) for shard in shards) >= 148
+
+
+def test_gpt2_from_the_hub_itself_gives_the_same_logits_and_then_needs_no_network(site, gpt2):
+    expected = logits(gpt2)
+    site.env |= {name: value for name, value in os.environ.items() if name == "HF_ENDPOINT"}
+    for flags, is_cold in [([], True), ([], False), (["--offline"], False)]:
+        assert torch.equal(logits(site.mount(*flags, url=f"hf://{GPT2}")), expected)
+        status = site.status()
+        assert (status["fetched_bytes"] > 500e6) if is_cold else status["fetched_bytes"] == 0
+        gc.collect()
+        site.weightfs("unmount", site.path)
+    assert status["requests"] == 0
 
 
 def test_a_hub_cache_copied_to_a_bucket_loads_by_name(site, gpt2):

@@ -1,15 +1,19 @@
 """Cache disks of several kinds and states, fstab, and other users."""
 
+import ctypes
 import errno
 import os
 import shutil
+import struct
 import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
+from servers import KEY, SECRET
 
 MIB = 1 << 20
+OPEN_TREE_CLONE, MOUNT_ATTR_IDMAP, AT_EMPTY_PATH = 1, 0x100000, 0x1000
 
 
 def sh(script, *arguments):
@@ -128,3 +132,38 @@ def test_another_user_gets_neither_status_nor_cache(site):
         asked = subprocess.run([program, "status", site.path], user=65534, cwd="/", capture_output=True, text=True)
     assert asked.returncode == 1 and "owner and root" in asked.stderr
     assert (site.cache / "weightfs-v1").stat().st_mode & 0o077 == 0
+
+
+def test_the_mount_helper_finds_the_aws_files_with_no_home_set(site, tmp_path):
+    site.put("a", b"a")
+    (tmp_path / ".aws").mkdir()
+    keys = f"aws_access_key_id = {KEY}\naws_secret_access_key = {SECRET}\n"
+    (tmp_path / ".aws/config").write_text(f"[default]\n{keys}endpoint_url = {site.store.url}\n")
+    (tmp_path / "passwd").write_text(f"root:x:0:0::{tmp_path}:/bin/sh\n")
+    (tmp_path / "mount.weightfs").symlink_to(shutil.which("weightfs"))
+    script = """mount --bind "$1/passwd" /etc/passwd
+        # The proxy keeps a mount that missed the files from reaching AWS.
+        env -i HTTPS_PROXY=http://127.0.0.1:1 AWS_EC2_METADATA_DISABLED=true \\
+            "$1/mount.weightfs" "$2" "$1/mnt" -o "cache=$1/cache"
+        cat "$1/mnt/a"; umount "$1/mnt"
+    """
+    assert sh('unshare --mount sh -ec "$1" sh "$2" "$3"', script, tmp_path, site.url) == "a"
+
+
+def test_the_mount_can_be_idmapped_as_for_a_pod_with_a_user_namespace(site, tmp_path):
+    site.put("a", b"a")
+    root, libc = site.mount("--allow-other"), ctypes.CDLL(None, use_errno=True)
+    with subprocess.Popen(
+        ["unshare", "--user", "sh", "-c", "echo; cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as pod:
+        pod.stdout.readline()
+        for ids in ("uid_map", "gid_map"):
+            Path(f"/proc/{pod.pid}/{ids}").write_text("0 100000 65536")
+        namespace = os.open(f"/proc/{pod.pid}/ns/user", os.O_RDONLY)
+    clone = libc.open_tree(-1, bytes(root), OPEN_TREE_CLONE)
+    attributes = struct.pack("4Q", MOUNT_ATTR_IDMAP, 0, 0, namespace)
+    assert libc.mount_setattr(clone, b"", AT_EMPTY_PATH, attributes, len(attributes)) == 0
+    mapped = Path(f"/proc/self/fd/{clone}/a")
+    assert (mapped.stat().st_uid, mapped.read_bytes()) == (100000, b"a")
+    os.close(clone)
+    os.close(namespace)

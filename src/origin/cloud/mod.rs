@@ -15,7 +15,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures::FutureExt;
 use object_store::client::{HttpClient, HttpConnector};
-use object_store::{ClientOptions, RetryConfig};
+use object_store::{ClientConfigKey, ClientOptions, RetryConfig};
 use reqwest::{Method, Response};
 
 use super::heading::{Heading, bare_etag, quoted_etag, range_header};
@@ -83,11 +83,18 @@ pub(super) struct Cloud<D: Dialect> {
 
 /// Has `object_store` ask for tokens through our client, with its certificates and proxies.
 #[derive(Clone, Debug)]
-pub(super) struct Connector(reqwest::Client);
+pub(super) struct Connector {
+    usual: reqwest::Client,
+    /// For the machine's metadata service, which no proxy can reach.
+    direct: reqwest::Client,
+}
 
 impl HttpConnector for Connector {
-    fn connect(&self, _: &ClientOptions) -> object_store::Result<HttpClient> {
-        Ok(HttpClient::new(self.0.clone()))
+    fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
+        // It allows plain HTTP for that service alone.
+        let is_for_metadata =
+            options.get_config_value(&ClientConfigKey::AllowHttp).is_some_and(|value| value == "true");
+        Ok(HttpClient::new(if is_for_metadata { self.direct.clone() } else { self.usual.clone() }))
     }
 }
 
@@ -98,7 +105,8 @@ fn no_retries() -> RetryConfig {
 impl<D: Dialect> Cloud<D> {
     pub fn new(config: StoreConfig) -> anyhow::Result<Self> {
         let http = http::client(config.ca_bundle.as_deref())?.build()?;
-        let (settings, connector) = (config.clone(), Connector(http.clone()));
+        let direct = http::client(config.ca_bundle.as_deref())?.no_proxy().build()?;
+        let (settings, connector) = (config.clone(), Connector { usual: http.clone(), direct });
         let load = move || {
             let (config, connector) = (settings.clone(), connector.clone());
             let load = async move {

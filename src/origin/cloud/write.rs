@@ -20,7 +20,9 @@ impl<D: Dialect> Writes<'_, D> {
             outcome => outcome?,
         };
         let token = header(&response, &format!("{}{}", D::METADATA, D::TOKEN_FIELD)).map(str::to_owned);
-        Ok(Some(Written { version, token }))
+        // Azure shows a copy, with its metadata, before it has the bytes.
+        let is_whole = header(&response, "x-ms-copy-status").is_none_or(|status| status == "success");
+        Ok(Some(Written { version, token: token.filter(|_| is_whole) }))
     }
 
     /// What these credentials may not read is left out. Also returns the answer that they were read from.

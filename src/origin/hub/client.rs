@@ -1,6 +1,7 @@
 //! Requests to the Hub and to where it redirects: the token, the quotas, and what a refusal means.
 
 use std::collections::HashMap;
+use std::net::Ipv4Addr;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -66,7 +67,7 @@ impl Client {
     pub async fn get(&self, repository: &Repository, mut url: Url, range: Option<&Range<u64>>) -> Result<Response> {
         for _ in 0..MOST_REDIRECTS {
             let response = self.send(repository, Method::GET, url, range).await?;
-            match redirect(&response) {
+            match redirect(&response)? {
                 Some(next) => url = next,
                 None => return Ok(response),
             }
@@ -77,7 +78,7 @@ impl Client {
     /// Where a file's bytes are. It asks for no range, to which the signed address would then be tied.
     pub async fn resolve(&self, repository: &Repository, mut url: Url) -> Result<Url> {
         for _ in 0..MOST_REDIRECTS {
-            match redirect(&self.send(repository, Method::HEAD, url.clone(), None).await?) {
+            match redirect(&self.send(repository, Method::HEAD, url.clone(), None).await?)? {
                 Some(next) if self.is_on_hub(&next) => url = next,
                 next => return Ok(next.unwrap_or(url)),
             }
@@ -110,7 +111,7 @@ impl Client {
             request = request.header("range", range_header(range));
         }
         let response = request.send().await?;
-        if response.status().is_success() || redirect(&response).is_some() {
+        if response.status().is_success() || redirect(&response)?.is_some() {
             return Ok(response);
         }
         let (status, code) = (response.status().as_u16(), header(&response, "x-error-code").unwrap_or_default());
@@ -136,9 +137,21 @@ impl Client {
     }
 }
 
-fn redirect(response: &Response) -> Option<Url> {
-    let location = header(response, "location").filter(|_| response.status().is_redirection())?;
-    response.url().join(location).ok()
+fn redirect(response: &Response) -> Result<Option<Url>> {
+    let location = header(response, "location").filter(|_| response.status().is_redirection());
+    match location.and_then(|location| response.url().join(location).ok()) {
+        Some(next) if !may_follow(response.url(), &next) => {
+            Err(StoreError::new(ErrorKind::Rejected, "the Hub redirects out of TLS, or to this machine's own link"))
+        }
+        next => Ok(next),
+    }
+}
+
+/// What answers becomes a file, so a server must not be able to point at a machine's metadata service.
+fn may_follow(from: &Url, to: &Url) -> bool {
+    let is_link_local =
+        to.host_str().and_then(|host| host.parse::<Ipv4Addr>().ok()).is_some_and(|host| host.is_link_local());
+    !is_link_local && (to.scheme() == "https" || from.scheme() == "http")
 }
 
 fn endless() -> StoreError {
@@ -178,4 +191,11 @@ fn explain(repository: &Repository, status: u16, code: &str, has_token: bool) ->
         (408 | 500.., _) => (ErrorKind::Transient, format!("the Hub answered {status}")),
         _ => (ErrorKind::Rejected, format!("the Hub answered {status} {code}")),
     }
+}
+
+#[test]
+fn a_redirect_stays_in_tls_and_off_the_local_link() {
+    let follows = |from: &str, to: &str| may_follow(&from.parse().unwrap(), &to.parse().unwrap());
+    assert!(follows("https://hub.test", "https://storage.test") && follows("http://hub.test", "http://storage.test"));
+    assert!(!follows("https://hub.test", "http://storage.test") && !follows("http://hub.test", "http://169.254.0.1"));
 }

@@ -16,6 +16,8 @@ pub struct Commit {
     pub id: Arc<str>,
     /// Seconds since 1970.
     pub modified: i64,
+    /// A gated repository hides the SHA-256 of its files from those who may not read them.
+    pub is_masked: bool,
     /// By path in the repository.
     pub(super) files: BTreeMap<String, Content>,
 }
@@ -82,7 +84,7 @@ mod tests {
             let mut path =
                 |_| (0..rng.usize(1..4)).map(|_| ["a", "a.", "a0", "b"][rng.usize(..4)]).collect::<Vec<_>>().join("/");
             let files = (0..20).map(&mut path).map(|path| (path, Content { size: 1, digest: String::new() })).collect();
-            let commit = Commit { root: "o/r".into(), id: "c".into(), modified: 0, files };
+            let commit = Commit { root: "o/r".into(), id: "c".into(), modified: 0, is_masked: false, files };
             let (folder, deep, most) = (["", "a/"][rng.usize(..2)], rng.bool(), rng.i32(1..5));
             let name = |path: &String| {
                 let end = path.strip_prefix(folder)?.find('/').filter(|_| !deep);

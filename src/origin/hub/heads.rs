@@ -88,7 +88,8 @@ impl Heads {
     async fn refresh(&self, repository: &Repository, may_be_old: bool, wanted: Instant) -> Result<Arc<Commit>> {
         let head = self.by_root.get_with_by_ref(&repository.root, Arc::default);
         let mut head = head.lock().await;
-        if let Some(commit) = head.commit.as_ref().filter(|commit| may_be_old || *commit.id == repository.revision) {
+        let is_final = |commit: &Commit| *commit.id == repository.revision && !commit.is_masked;
+        if let Some(commit) = head.commit.as_ref().filter(|commit| may_be_old || is_final(commit)) {
             return Ok(commit.clone());
         }
         if let Some((asked, outcome)) = &head.last {
@@ -102,7 +103,7 @@ impl Heads {
         head.last = Some((asked, outcome.clone()));
         let commit = outcome?;
         let earlier = head.commit.replace(commit.clone());
-        if earlier.as_ref().is_none_or(|earlier| earlier.id != commit.id) {
+        if earlier.as_ref().is_none_or(|earlier| earlier.id != commit.id || earlier.is_masked != commit.is_masked) {
             tracing::info!(repository = repository.root, commit = &*commit.id, "found on the Hub");
             self.found.lock().insert(repository.root.clone());
             for listener in self.listeners.lock().iter() {
@@ -119,19 +120,21 @@ impl Heads {
         if !is_hex(&info.sha, 40) {
             return Err(unintelligible());
         }
-        if let Some(known) = known.filter(|known| *known.id == info.sha) {
+        if let Some(known) = known.filter(|known| *known.id == info.sha && !known.is_masked) {
             return Ok(known.clone());
         }
         let mut files = BTreeMap::new();
         let mut next =
             Some(self.client.url(&format!("api/models/{id}/tree/{}?recursive=true&expand=false", info.sha))?);
         let mut seen = BTreeSet::new();
+        let mut is_masked = false;
         while let Some(url) = next {
             if !seen.insert(url.clone()) {
                 return Err(unintelligible());
             }
             let (entries, link): (Vec<TreeEntry>, _) = self.fetch(repository, url).await?;
             for entry in entries.into_iter().filter(|entry| entry.kind == "file") {
+                is_masked |= entry.lfs.as_ref().is_some_and(|lfs| !is_hex(&lfs.oid, 64));
                 files.insert(entry.path.clone(), entry.content()?);
             }
             if files.len() > MOST_FILES {
@@ -140,7 +143,7 @@ impl Heads {
             next = link;
         }
         let modified = info.last_modified.as_deref().and_then(parse_time).unwrap_or(0);
-        Ok(Arc::new(Commit { root: root.clone(), id: info.sha.into(), modified, files }))
+        Ok(Arc::new(Commit { root: root.clone(), id: info.sha.into(), modified, is_masked, files }))
     }
 
     /// Also returns the next page's address.
@@ -148,6 +151,11 @@ impl Heads {
         let fetch = async {
             let response = self.client.get(repository, url, None).await?;
             let next = header(&response, "link").and_then(next_link).and_then(|link| response.url().join(link).ok());
+            // A mirror may pass on a link to the real Hub.
+            let next = next.map(|link| match self.client.is_on_hub(&link) {
+                true => link,
+                false => with_query(response.url().clone(), link.query()),
+            });
             Ok((serde_json::from_slice(&response.bytes().await?).map_err(|_| unintelligible())?, next))
         };
         let late = || Err(StoreError::new(ErrorKind::Transient, format!("no answer within {PATIENCE:?}")));
@@ -156,12 +164,17 @@ impl Heads {
 }
 
 impl TreeEntry {
-    /// A gated repository hides the SHA-256 from strangers. The id of the file's pointer then stands for it.
+    /// Where the SHA-256 is masked, the id of the file's pointer stands for it.
     fn content(self) -> Result<Content> {
         let sha256 = self.lfs.map(|lfs| lfs.oid).filter(|oid| is_hex(oid, 64));
         let digest = sha256.or(Some(self.oid).filter(|oid| is_hex(oid, 40))).ok_or_else(unintelligible)?;
         Ok(Content { size: self.size, digest })
     }
+}
+
+fn with_query(mut url: Url, query: Option<&str>) -> Url {
+    url.set_query(query);
+    url
 }
 
 fn next_link(links: &str) -> Option<&str> {

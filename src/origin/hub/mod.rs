@@ -90,7 +90,7 @@ impl Origin for Hub {
         let error = match tokio::time::timeout(LONGEST_CHECK, trying).await {
             Ok(Ok(access)) => return Ok(access),
             Ok(Err(error)) => error,
-            Err(_) if store.paused_until.lock().is_some() => {
+            Err(_) if store.pause.lock().is_some() => {
                 return Ok(Access::Throttled(store.last_error().unwrap_or_default()));
             }
             Err(_) => StoreError::new(ErrorKind::Transient, format!("no answer within {LONGEST_CHECK:?}")),

@@ -68,11 +68,7 @@ pub(super) async fn build(
     if config.no_sign_request {
         return Ok((aws_sdk_s3::Client::from_conf(builder.allow_no_auth().build()), None));
     }
-    let providers = providers
-        .with_region(files.region().cloned())
-        .with_use_fips(files.use_fips())
-        .with_use_dual_stack(files.use_dual_stack());
-    let credentials = credentials::renewal(config, providers, files.region().cloned(), http);
+    let credentials = credentials::renewal(config, files, http);
     let builder = builder.credentials_provider(credentials::Provider(credentials.clone()));
     Ok((aws_sdk_s3::Client::from_conf(builder.build()), Some(credentials)))
 }
@@ -93,7 +89,6 @@ fn host(config: &StoreConfig) -> Option<String> {
     Some(config.endpoint_url.as_ref()?.parse::<::http::Uri>().ok()?.host()?.to_owned())
 }
 
-/// A wrong guess mostly costs one redirect. A private VPC reaches only its own region, so the instance is asked.
 async fn region(config: &StoreConfig, providers: &ProviderConfig) -> Region {
     let mut profile = ProfileFileRegionProvider::builder();
     if let Some(name) = &config.profile {
@@ -102,10 +97,46 @@ async fn region(config: &StoreConfig, providers: &ProviderConfig) -> Region {
     let chain = RegionProviderChain::first_try(config.region.clone().map(Region::new))
         .or_else(EnvironmentVariableRegionProvider::new())
         .or_else(profile.build());
-    let mut region = ProvideRegion::region(&chain).await;
-    if region.is_none() && host(config).is_none_or(|host| host.ends_with(".amazonaws.com")) {
-        let instance = ImdsRegionProvider::builder().configure(providers).build();
-        region = tokio::time::timeout(METADATA_PATIENCE, instance.region()).await.ok().flatten();
+    match ProvideRegion::region(&chain).await {
+        Some(region) => region,
+        None => guess_region(config, ImdsRegionProvider::builder().configure(providers).build().region()).await,
+    }
+}
+
+/// A wrong guess mostly costs one redirect. A private VPC reaches only its own region, so the instance is asked.
+async fn guess_region(config: &StoreConfig, of_instance: impl Future<Output = Option<Region>>) -> Region {
+    let mut region = None;
+    if host(config).is_none_or(|host| host.ends_with(".amazonaws.com")) {
+        region = tokio::time::timeout(METADATA_PATIENCE, of_instance).await.ok().flatten();
     }
     region.unwrap_or(Region::from_static("us-east-1"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn the_instances_region_is_taken_for_aws_alone_and_not_waited_for() {
+        let aws = StoreConfig::default();
+        let minio = StoreConfig { endpoint_url: Some("http://minio:9000".into()), ..aws.clone() };
+        let instance = || async { Some(Region::new("eu-west-3")) };
+        assert_eq!(guess_region(&aws, instance()).await.as_ref(), "eu-west-3");
+        assert_eq!(guess_region(&minio, instance()).await.as_ref(), "us-east-1");
+        assert_eq!(guess_region(&aws, std::future::pending()).await.as_ref(), "us-east-1");
+    }
+
+    #[tokio::test]
+    async fn the_sdks_own_timeout_ends_a_wait_for_a_silent_metadata_service() {
+        let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let http = transport::for_sdk(http::client(None).unwrap().no_proxy().build().unwrap());
+        let client = aws_config::imds::Client::builder()
+            .configure(&ProviderConfig::default().with_http_client(http))
+            .endpoint(format!("http://{}", silent.local_addr().unwrap()))
+            .unwrap()
+            .max_attempts(1);
+        let error = client.build().get("/latest/meta-data").await.unwrap_err();
+        // The SDK's last resort, ten seconds later, names itself instead.
+        assert_eq!(crate::origin::error::innermost(&error), "operation timed out");
+    }
 }

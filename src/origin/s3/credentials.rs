@@ -4,16 +4,17 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use aws_config::SdkConfig;
 use aws_config::default_provider::credentials::DefaultCredentialsChain;
 use aws_config::profile::ProfileFileCredentialsProvider;
 use aws_config::provider_config::ProviderConfig;
 use aws_config::web_identity_token::{StaticConfiguration, WebIdentityTokenCredentialsProvider};
 use aws_credential_types::Credentials;
 use aws_credential_types::provider::{self, ProvideCredentials, error::CredentialsError, future};
-use aws_sdk_s3::config::Region;
 use futures::FutureExt;
 use serde::Deserialize;
 
+use super::transport;
 use crate::origin::error::innermost;
 use crate::origin::renewal::{Loaded, Renewal};
 use crate::origin::{StoreConfig, VolumeCredentials, http};
@@ -28,8 +29,7 @@ pub(super) struct Provider(pub Arc<Renewal<Credentials>>);
 struct Loader {
     profile: Option<String>,
     file: Option<PathBuf>,
-    providers: ProviderConfig,
-    region: Option<Region>,
+    settings: SdkConfig,
     http: reqwest::Client,
 }
 
@@ -43,14 +43,8 @@ struct AgentKeys {
     expiration: String,
 }
 
-pub(super) fn renewal(
-    config: &StoreConfig,
-    providers: ProviderConfig,
-    region: Option<Region>,
-    http: reqwest::Client,
-) -> Arc<Renewal<Credentials>> {
-    let loader =
-        Loader { profile: config.profile.clone(), file: config.credentials_file.clone(), providers, region, http };
+pub(super) fn renewal(config: &StoreConfig, settings: SdkConfig, http: reqwest::Client) -> Arc<Renewal<Credentials>> {
+    let loader = Loader { profile: config.profile.clone(), file: config.credentials_file.clone(), settings, http };
     Renewal::new(move || loader.clone().load().boxed())
 }
 
@@ -64,19 +58,28 @@ impl Loader {
         Ok((fresh, left.map_or(LONGEST_USE, |left| LONGEST_USE.min(left / 2))))
     }
 
-    /// Providers are built anew each time, because they remember the files that they have read.
+    /// Made anew each time, because it remembers the files that it has read.
+    fn providers(&self) -> ProviderConfig {
+        ProviderConfig::default()
+            .with_http_client(transport::for_sdk(self.http.clone()))
+            .with_region(self.settings.region().cloned())
+            .with_use_fips(self.settings.use_fips())
+            .with_use_dual_stack(self.settings.use_dual_stack())
+    }
+
     async fn ask(&self) -> provider::Result {
         if let Some(file) = &self.file {
             return self.ask_for_volume(file).await;
         }
         match &self.profile {
             Some(name) => {
-                let provider = ProfileFileCredentialsProvider::builder().configure(&self.providers).profile_name(name);
+                let provider =
+                    ProfileFileCredentialsProvider::builder().configure(&self.providers()).profile_name(name);
                 provider.build().provide_credentials().await
             }
             None => {
-                let chain = DefaultCredentialsChain::builder().region(self.region.clone());
-                chain.configure(self.providers.clone()).build().await.provide_credentials().await
+                let chain = DefaultCredentialsChain::builder().region(self.settings.region().cloned());
+                chain.configure(self.providers()).build().await.provide_credentials().await
             }
         }
     }
@@ -89,20 +92,23 @@ impl Loader {
             VolumeCredentials::WebIdentity { role_arn, token_file } => {
                 let session_name = "weightfs".to_owned();
                 let role = StaticConfiguration { web_identity_token_file: token_file, role_arn, session_name };
-                let provider = WebIdentityTokenCredentialsProvider::builder().configure(&self.providers);
+                let provider = WebIdentityTokenCredentialsProvider::builder().configure(&self.providers());
                 provider.static_configuration(role).build().provide_credentials().await
             }
             VolumeCredentials::PodIdentity { agent_url, token_file } => {
-                self.ask_agent(&agent_url, &token_file).await.map_err(CredentialsError::provider_error)
+                Self::ask_agent(&agent_url, &token_file).await.map_err(CredentialsError::provider_error)
             }
             VolumeCredentials::Variables(_) => Err(CredentialsError::provider_error("the volume's are not for S3")),
         }
     }
 
     /// The SDK's provider for this takes its token from the process's environment, and each volume has its own.
-    async fn ask_agent(&self, url: &str, token_file: &Path) -> Result<Credentials, String> {
+    async fn ask_agent(url: &str, token_file: &Path) -> Result<Credentials, String> {
         let token = tokio::fs::read_to_string(token_file).await.map_err(|error| error.to_string())?;
-        let answer = self.http.get(url).header("authorization", token.trim()).send().await;
+        // The agent is on this node, and a proxy would see the token in the clear.
+        let direct =
+            http::client(None).and_then(|client| Ok(client.no_proxy().build()?)).map_err(|error| error.to_string())?;
+        let answer = direct.get(url).header("authorization", token.trim()).send().await;
         let answer = answer.map_err(|error| format!("cannot reach the Pod Identity agent: {}", innermost(&error)))?;
         if !answer.status().is_success() {
             let status = answer.status();

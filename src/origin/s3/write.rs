@@ -75,7 +75,12 @@ impl Writer for Writes<'_> {
                 .set_if_none_match(manner.if_none_match(target.expect));
             Ok(bare_etag(request.send().await?.copy_object_result().and_then(|result| result.e_tag())))
         };
-        self.assemble(target, from.size, Some(from), attempt).await
+        let outcome = self.assemble(target, from.size, Some(from), attempt).await;
+        if outcome.as_ref().is_err_and(|error| error.kind == ErrorKind::Rejected) {
+            // What refused a part may have been something else, and be over.
+            self.s3.quirks.no_part_copies.store(false, Relaxed);
+        }
+        outcome
     }
 
     /// Each part's checksum is checked, but none is declared for the whole: some stores then report one in a form

@@ -58,6 +58,15 @@ pub struct Quirks {
     pub archived: Vec<&'static str>,
     pub region: Option<&'static str>,
     pub only_key: Option<&'static str>,
+    /// As Ceph does.
+    pub compares_bare_etags: bool,
+    /// As GCS does through this protocol.
+    pub has_plain_uploads: bool,
+    pub is_directory_bucket: bool,
+    pub needs_host_names: bool,
+    pub owner: Option<&'static str>,
+    /// What a client that does not accept gzip gets for any object.
+    pub unzipped: Option<&'static str>,
 }
 
 #[derive(Default)]
@@ -69,6 +78,32 @@ pub struct Bucket {
     /// Kept once it is set.
     pub history: Option<Vec<Event>>,
     serial: u64,
+}
+
+impl Quirks {
+    fn refusal(&self, request: &Request) -> Option<Response> {
+        let has_any = |names: &[&str]| names.iter().any(|name| request.header(name).is_some());
+        let is_quoted = |name| request.header(name).is_some_and(|etag| etag.contains('"'));
+        let is_of_upload = request.parameter("uploadId").is_some();
+        let owner = request.header("x-amz-expected-bucket-owner");
+        let prefix = request.parameter("prefix").unwrap_or_default();
+        let (status, code) = match () {
+            () if self.compares_bare_etags && (is_quoted("if-match") || is_quoted("x-amz-copy-source-if-match")) => {
+                (412, "PreconditionFailed")
+            }
+            () if self.has_plain_uploads
+                && is_of_upload
+                && has_any(&["if-match", "if-none-match", "x-amz-copy-source"]) =>
+            {
+                (400, "NotImplemented")
+            }
+            () if self.is_directory_bucket && !prefix.is_empty() && !prefix.ends_with('/') => (400, "InvalidRequest"),
+            () if self.needs_host_names && request.header("host") == Some("store.test") => (403, "InvalidPathAccess"),
+            () if owner.is_some() && self.owner.is_some() && owner != self.owner => (403, "AccessDenied"),
+            () => return None,
+        };
+        Some(Response::error(status, code))
+    }
 }
 
 impl Bucket {
@@ -102,8 +137,11 @@ impl Bucket {
         if let Some(home) = self.quirks.region.filter(|home| *home != region) {
             return Response::error(301, "PermanentRedirect").with("x-amz-bucket-region", home);
         }
+        if let Some(refusal) = self.quirks.refusal(request) {
+            return refusal;
+        }
         match (&*request.method, &*request.key) {
-            _ if request.bucket != "models" => Response::error(404, "NoSuchBucket"),
+            _ if !["models", "point-111122223333"].contains(&&*request.bucket) => Response::error(404, "NoSuchBucket"),
             (_, "") if self.quirks.denies_listing => Response::error(403, "AccessDenied"),
             (_, key) if self.quirks.denied.contains(&key) => Response::error(403, "AccessDenied"),
             ("GET", "") if has("versions") && !self.quirks.ignores_versions_query => {
@@ -136,6 +174,7 @@ impl Bucket {
 
     fn etag(&self, object: &Object) -> String {
         match self.quirks.etags {
+            Etags::Usual if self.quirks.compares_bare_etags => format!("{:x}-1", object.serial),
             Etags::Usual => format!("\"{:x}-1\"", object.serial),
             Etags::Missing => String::new(),
             Etags::Weak => format!("W/\"{:x}\"", object.serial),
@@ -227,6 +266,9 @@ impl Bucket {
         }
         if !self.quirks.ignores_if_match && request.header("if-match").is_some_and(|etag| etag != self.etag(object)) {
             return Response::error(412, "PreconditionFailed");
+        }
+        if let Some(text) = self.quirks.unzipped.filter(|_| request.header("accept-encoding") != Some("gzip")) {
+            return Response::new(200, text).with("etag", format!("W/{}", self.etag(object)));
         }
         let size = object.bytes.len();
         let response =
@@ -332,7 +374,12 @@ impl Bucket {
 }
 
 fn key_of(copy_source: &str) -> String {
-    decode(copy_source)["models/".len()..].to_owned()
+    let source = decode(copy_source);
+    source
+        .strip_prefix("models/")
+        .or(source.split_once(":accesspoint/point/object/").map(|(_, key)| key))
+        .unwrap()
+        .to_owned()
 }
 
 fn range(text: &str, size: usize) -> std::ops::Range<usize> {

@@ -30,7 +30,11 @@ impl Request {
         let headers: HashMap<_, _> = headers.map(|(name, value)| (name.to_lowercase(), value.to_owned())).collect();
         let mut body = vec![0; headers.get("content-length").map_or(0, |length| length.parse().unwrap())];
         from.read_exact(&mut body).ok()?;
-        let (bucket, key) = uri.path()[1..].split_once('/').unwrap_or((&uri.path()[1..], ""));
+        let path = uri.path().strip_prefix('/').unwrap_or_default();
+        let (bucket, key) = match uri.host().and_then(|host| host.strip_suffix(".store.test")) {
+            Some(bucket) => (bucket, path),
+            None => path.split_once('/').unwrap_or((path, "")),
+        };
         let pairs = uri.query().unwrap_or("").split('&').map(|pair| pair.split_once('=').unwrap_or((pair, "")));
         let query = pairs.map(|(name, value)| (name.to_owned(), decode(value))).collect();
         Some(Self { method, bucket: bucket.to_owned(), key: decode(key), query, headers, body: body.into() })
@@ -54,6 +58,7 @@ impl Request {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
     Status(u16),
+    NoPage(u16),
     /// A 404 from something in front of the store.
     ProxyPage,
     /// The request is carried out, and the connection closes instead of an answer.

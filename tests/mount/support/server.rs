@@ -35,16 +35,20 @@ impl S3 {
         Self::listen(None)
     }
 
-    /// Also returns the certificate to trust, in PEM.
-    pub fn start_tls() -> (Self, String) {
-        let made = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
-        let key = rustls::pki_types::PrivateKeyDer::Pkcs8(made.signing_key.serialize_der().into());
+    /// Also returns the certificate to trust, in PEM. It is marked as a CA, as MinIO's is. The server would speak
+    /// HTTP/2 if asked, and understand none of it.
+    pub fn start_tls(name: &str, last_year: i32) -> (Self, String) {
+        let mut fields = rcgen::CertificateParams::new([name.to_owned()]).unwrap();
+        fields.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+        fields.not_after = rcgen::date_time_ymd(last_year, 1, 1);
+        let key = rcgen::KeyPair::generate().unwrap();
+        let certificate = fields.self_signed(&key).unwrap();
+        let key = rustls::pki_types::PrivateKeyDer::Pkcs8(key.serialize_der().into());
         let builder = rustls::ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
         let config = builder.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
-        (
-            Self::listen(Some(config.with_single_cert(vec![made.cert.der().clone()], key).unwrap().into())),
-            made.cert.pem(),
-        )
+        let mut config = config.with_single_cert(vec![certificate.der().clone()], key).unwrap();
+        config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+        (Self::listen(Some(config.into())), certificate.pem())
     }
 
     fn listen(tls: Option<Arc<rustls::ServerConfig>>) -> Self {
@@ -140,6 +144,7 @@ fn serve(state: &Mutex<State>, stream: impl Read + Write) {
         let mut state = state.lock();
         let response = match fault {
             Some(Fault::Status(status)) => Response::error(status, "Trouble"),
+            Some(Fault::NoPage(status)) => Response::new(status, ""),
             Some(Fault::ProxyPage) => Response::new(404, "404 page not found"),
             Some(Fault::Outage | Fault::Silence) => Response::new(500, ""),
             _ => state.bucket.answer(&request),

@@ -83,6 +83,10 @@ pub(super) async fn load_credential(
     } else {
         builder = with_variables(builder, &variables);
     }
+    if config.credentials_file.is_some() && !has_a_secret(&builder) {
+        // `object_store` would go on to the node's identity, and send its token to the volume's endpoint.
+        return Err("the Secret has no key or SAS token for this account, nor a client's id, tenant and secret".into());
+    }
     let builder = builder
         .with_account(config.source.account.clone().unwrap_or_default())
         .with_container_name(&config.source.bucket)
@@ -91,6 +95,13 @@ pub(super) async fn load_credential(
     // Its message could quote part of a key.
     let store = builder.build().map_err(|_| "the account's key, its SAS token or an AZURE_ variable is malformed")?;
     store.credentials().get_credential().await.map_err(|error| innermost(&error))
+}
+
+fn has_a_secret(builder: &MicrosoftAzureBuilder) -> bool {
+    let has = |key| builder.get_config_value(&key).is_some();
+    let is_a_client =
+        has(AzureConfigKey::ClientId) && has(AzureConfigKey::AuthorityId) && has(AzureConfigKey::ClientSecret);
+    has(AzureConfigKey::AccessKey) || has(AzureConfigKey::SasKey) || is_a_client
 }
 
 /// With no secret among them, it falls to `az login`, and then to the machine's identity.
@@ -111,6 +122,20 @@ fn with_variables(mut builder: MicrosoftAzureBuilder, variables: &Variables) -> 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test]
+    async fn a_volume_never_falls_back_on_the_nodes_identity() {
+        let config = StoreConfig { credentials_file: Some("volume".into()), ..StoreConfig::default() };
+        // Should it try all the same, it reaches nothing.
+        let nowhere =
+            reqwest::Client::builder().proxy(reqwest::Proxy::all("http://127.0.0.1:1").unwrap()).build().unwrap();
+        let connector = Connector { usual: nowhere.clone(), direct: nowhere };
+        for (name, value) in [("AZURE_STORAGE_CONNECTION_STRING", "AccountName=a"), ("AZURE_CLIENT_SECRET", "b")] {
+            let variables = Variables([(name.to_owned(), value.to_owned())].into());
+            let outcome = load_credential(config.clone(), variables, connector.clone()).await;
+            assert!(outcome.is_err_and(|reason| reason.contains("the Secret has no key")), "{name}");
+        }
+    }
 
     #[test]
     fn the_account_and_its_endpoint_come_from_any_of_the_usual_places() {

@@ -75,23 +75,23 @@ impl Writer for Writes<'_, Azure> {
         self.assemble(target, from.size, attempt).await
     }
 
-    /// Azure knows of no uploads, so the id only keeps our blocks apart from those of others.
+    /// Azure knows of no uploads.
     async fn begin(&self, _: Target<'_>) -> Result<String> {
-        Ok(format!("{:024x}", fastrand::u128(..1 << 96)))
+        Ok(String::new())
     }
 
-    async fn send_part(&self, path: &str, upload: &str, index: u64, source: PartSource<'_>) -> Result<Part> {
-        let start = || async {
-            let request = self.cloud.request(Method::PUT, path).parameter("comp", "block");
-            Ok(request.parameter("blockid", &block_id(upload, index)))
-        };
+    /// Each call makes a block of its own, so a request that was given up and lands late cannot replace a newer one.
+    async fn send_part(&self, path: &str, _: &str, index: u64, source: PartSource<'_>) -> Result<Part> {
+        let id = BASE64_STANDARD.encode(format!("{:032x}", fastrand::u128(..)));
+        let start =
+            || async { Ok(self.cloud.request(Method::PUT, path).parameter("comp", "block").parameter("blockid", &id)) };
         self.upload(Some(&span_of(source)?), start).await?;
-        Ok(Part { index, etag: None })
+        Ok(Part { index, etag: Some(id) })
     }
 
-    async fn complete(&self, target: Target<'_>, upload: &str, parts: &[Part], size: u64) -> Result<Version> {
+    async fn complete(&self, target: Target<'_>, _: &str, parts: &[Part], size: u64) -> Result<Version> {
         let blocks: String =
-            parts.iter().map(|part| format!("<Latest>{}</Latest>", block_id(upload, part.index))).collect();
+            parts.iter().flat_map(|part| &part.etag).map(|id| format!("<Latest>{id}</Latest>")).collect();
         let attempt = || async {
             let list = format!(r#"<?xml version="1.0" encoding="utf-8"?><BlockList>{blocks}</BlockList>"#);
             etag_of(&self.cloud.send(self.creating(target).parameter("comp", "blocklist").xml(list)).await?)
@@ -148,9 +148,4 @@ impl Writes<'_, Azure> {
         }
         etag_of(&response)
     }
-}
-
-/// All ids for one blob must be of one length.
-fn block_id(upload: &str, index: u64) -> String {
-    BASE64_STANDARD.encode(format!("{upload}{index:08}"))
 }
