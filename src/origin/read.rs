@@ -167,9 +167,13 @@ impl Store {
     }
 
     async fn get(&self, version: &Version, range: &Range<u64>) -> Result<Body> {
+        let asked = std::time::Instant::now();
         let outcome = self.timed(self.origin.get(version, range)).await;
         match &outcome {
-            Ok(body) if !body.is_superseded => self.superseded.invalidate(&version.identity()),
+            Ok(body) if !body.is_superseded => {
+                self.superseded.invalidate(&version.identity());
+                self.confirmed.insert(version.identity(), asked);
+            }
             Err(error) if error.kind != ErrorKind::Changed => {}
             _ => self.note_superseded(version),
         }

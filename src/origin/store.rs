@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use moka::policy::EvictionPolicy;
 use parking_lot::Mutex;
 
 use super::cloud::{Cloud, azure::Azure, gcs::Gcs};
@@ -22,6 +23,8 @@ pub struct Store {
     pub link: Link,
     /// Versions that the store has said are no longer the newest, by path and tag.
     pub(super) superseded: moka::sync::Cache<(String, String), ()>,
+    /// When each version was last asked for and was the newest.
+    pub(super) confirmed: moka::sync::Cache<(String, String), Instant>,
     on_superseded: OnceLock<Listener>,
     on_commit: Arc<CommitListeners>,
     /// The latest wait that the store has asked for.
@@ -50,6 +53,7 @@ impl Store {
             origin,
             link: Link::default(),
             superseded: moka::sync::Cache::new(10_000),
+            confirmed: moka::sync::Cache::builder().max_capacity(1000).eviction_policy(EvictionPolicy::lru()).build(),
             on_superseded: OnceLock::new(),
             on_commit: Arc::default(),
             pause: Mutex::default(),
@@ -68,6 +72,11 @@ impl Store {
 
     pub fn is_superseded(&self, version: &Version) -> bool {
         self.superseded.contains_key(&version.identity())
+    }
+
+    /// Whether a read that began at or after `since` found this version to be the newest.
+    pub fn has_confirmed(&self, version: &Version, since: Instant) -> bool {
+        self.confirmed.get(&version.identity()).is_some_and(|asked| asked >= since) && !self.is_superseded(version)
     }
 
     /// Names the one who is told each time that the store says so of a version.

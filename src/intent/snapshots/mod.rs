@@ -210,7 +210,7 @@ impl Snapshots {
     }
 
     /// An open learns that a file is gone by fetching its first block. Where that block is cached and others are not,
-    /// a listing has to tell, or the news would come as SIGBUS. A commit's files never go.
+    /// a listing or a recent read has to tell, or the news would come as SIGBUS. A commit's files never go.
     async fn make_sure_of_the_rest(&self, version: &Arc<Version>, process: &Process) {
         if !format::is_weights(&version.path) || self.blocks.settings.offline || version.commit.is_some() {
             return;
@@ -221,7 +221,11 @@ impl Snapshots {
         }
         let (folder, now) = (split_path(&version.path).0.to_owned(), Instant::now());
         let oldest = RECENT.max(4 * self.blocks.store.link.latency());
-        let files = self.listings.files(&folder, Some((now - oldest).max(process.started))).await;
+        let since = (now - oldest).max(process.started);
+        if self.blocks.store.has_confirmed(version, since) {
+            return;
+        }
+        let files = self.listings.files(&folder, Some(since)).await;
         // Asking ahead of time spares the next open its wait.
         if files.and_then(|files| files.as_of()).is_some_and(|asked| asked < now - oldest / 2) {
             let listings = self.listings.clone();
