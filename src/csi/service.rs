@@ -17,6 +17,10 @@ use crate::text::printable;
 
 type Answer<T> = Result<Response<T>, Status>;
 
+/// The code of a refused publish, whatever the cause. After a code that it takes as final, kubelet deletes its record of
+/// the volume. If it restarted during an earlier attempt it still needs that record, and can never delete the pod.
+const NOT_PUBLISHED: Code = Code::Unavailable;
+
 #[derive(Clone)]
 pub struct Service {
     pub settings: Arc<Settings>,
@@ -52,7 +56,7 @@ impl Node for Service {
         let (target, turn) = self.begin(&request.volume_id, &request.target_path)?;
         let capability =
             request.capability.as_ref().ok_or(Status::invalid_argument("the request needs a capability"))?;
-        capability.mount.as_ref().ok_or(Status::failed_precondition("weightfs has no block volumes"))?;
+        capability.mount.as_ref().ok_or(Status::new(NOT_PUBLISHED, "weightfs has no block volumes"))?;
         let files = CredentialFiles::new(&self.settings, &target);
         let fingerprints = volume::fingerprints(&request);
         match self.volumes.compare(&target, &fingerprints) {
@@ -71,10 +75,10 @@ impl Node for Service {
             None => {
                 request.target_path = target.to_string_lossy().into_owned();
                 let config = volume::config(&request, &self.settings.policy, &files.path());
-                let config = config.map_err(refusal(Code::InvalidArgument))?;
-                files.update(&request).await.inspect_err(|_| files.remove()).map_err(refusal(Code::InvalidArgument))?;
+                let config = config.map_err(refusal(NOT_PUBLISHED))?;
+                files.update(&request).await.inspect_err(|_| files.remove()).map_err(refusal(NOT_PUBLISHED))?;
                 let volumes = self.volumes.clone();
-                finish(turn, Code::FailedPrecondition, move || {
+                finish(turn, NOT_PUBLISHED, move || {
                     volumes.publish(config, fingerprints).inspect_err(|_| {
                         files.remove();
                         let _ = std::fs::remove_dir(target);

@@ -275,6 +275,24 @@ class Checks:
         self.await_chart()
         return "a volume with edited options gets new credentials, and a read outlasts the driver with no resending"
 
+    def refused_across_a_restart(self):
+        is_asked, may_answer = threading.Event(), threading.Event()
+
+        def hold(request, answer):
+            if "org/absent" in request.path:
+                is_asked.set()
+                may_answer.wait()
+            return answer(request)
+
+        self.hub.server.meddle = hold
+        self.pod("refused", self.on_hub(None, "org/absent"))
+        is_asked.wait()
+        self.restart_kubelet()
+        may_answer.set()
+        until("the refusal", lambda: "org/absent" in self.cluster.kubectl("get", "events"), 120)
+        self.cluster.kubectl("delete", "pod", "refused", "--timeout=60s")
+        return "a pod whose volume is refused can be deleted, though kubelet restarted in the middle of a publish"
+
     def restart_kubelet(self):
         self.cluster.kubelet.terminate()
         self.cluster.kubelet.wait()
@@ -300,7 +318,9 @@ def main():
         checks = Checks(work, sys.argv[2])
         steps = [checks.both_kinds_of_volume, checks.second_pod, checks.missing_right, checks.plain_reasons]
         steps += [checks.from_the_hub, checks.upgrades, checks.rotated_token, checks.pod_identity]
-        for step in [*steps, checks.edited_options, checks.examples, checks.no_mount_left]:
+        steps += [checks.edited_options, checks.refused_across_a_restart, checks.examples, checks.no_mount_left]
+        chosen = sys.argv[3:]
+        for step in [getattr(checks, name) for name in chosen] or steps:
             print("ok:", step(), flush=True)
     except Exception:
         for log in [*work.glob("kubelet.log"), *Path("/var/log/pods").glob("*/*/*.log")]:
