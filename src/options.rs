@@ -9,6 +9,7 @@ use clap::Args;
 use crate::config::{Audience, CacheConfig, MountConfig, Rights};
 use crate::daemon::mounts;
 use crate::intent;
+use crate::origin::fleet::FleetConfig;
 use crate::origin::{Service, Source, StoreConfig, Variables, is_hub_offline};
 
 const MIB: u64 = 1 << 20;
@@ -85,6 +86,19 @@ pub struct StoreOptions {
     /// Fail unless this account owns the bucket
     #[arg(long, value_name = "ACCOUNT")]
     pub expected_bucket_owner: Option<String>,
+    #[command(flatten)]
+    pub fleet: FleetOptions,
+}
+
+#[derive(Args, Default)]
+#[command(next_help_heading = "Fleet")]
+pub struct FleetOptions {
+    /// Read large files through these members, with commas between. A name stands for all its addresses
+    #[arg(long, value_name = "HOST:PORT", value_delimiter = ',', value_parser = FleetConfig::parse_member)]
+    fleet: Vec<String>,
+    /// Reach the members by mutual TLS, with the ca.crt, tls.crt and tls.key in this directory
+    #[arg(long, value_name = "DIR", requires = "fleet")]
+    fleet_tls: Option<PathBuf>,
 }
 
 #[derive(Args, Default)]
@@ -195,11 +209,11 @@ pub struct MountOptions {
 impl StoreOptions {
     /// Fills in from the environment what the flags leave open.
     pub fn resolve(&self, source: Source) -> anyhow::Result<StoreConfig> {
-        self.as_given(source).complete(&Variables::of_process())
+        self.as_given(source)?.complete(&Variables::of_process())
     }
 
-    fn as_given(&self, source: Source) -> StoreConfig {
-        StoreConfig {
+    fn as_given(&self, source: Source) -> anyhow::Result<StoreConfig> {
+        Ok(StoreConfig {
             source,
             endpoint_url: self.endpoint_url.clone(),
             region: self.region.clone(),
@@ -210,8 +224,16 @@ impl StoreOptions {
             ca_bundle: self.ca_bundle.clone(),
             requester_pays: self.requester_pays,
             expected_bucket_owner: self.expected_bucket_owner.clone(),
+            fleet: self.fleet.resolve()?,
             ..StoreConfig::default()
-        }
+        })
+    }
+}
+
+impl FleetOptions {
+    pub fn resolve(&self) -> anyhow::Result<Option<FleetConfig>> {
+        let config = || FleetConfig::new(self.fleet.clone(), self.fleet_tls.as_deref()).context("check --fleet-tls");
+        (!self.fleet.is_empty()).then(config).transpose()
     }
 }
 
@@ -257,7 +279,7 @@ impl MountOptions {
                 sse_kms_key_id,
                 storage_class,
                 part_size: self.part_size,
-                ..self.store.as_given(source)
+                ..self.store.as_given(source)?
             }
             .complete(variables)?,
             mount_point,

@@ -19,6 +19,7 @@ pub struct Status {
     pub passthrough_off_reason: Option<String>,
     pub cache: CacheStatus,
     pub memory: MemoryStatus,
+    pub fleet: Option<FleetStatus>,
     #[serde(flatten)]
     pub counters: Counters,
     pub link_bytes_per_second: u64,
@@ -57,11 +58,30 @@ pub struct MemoryStatus {
     pub is_draining: bool,
 }
 
+/// The fleet as this mount last found it. It is looked for at the first read of a large file.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct FleetStatus {
+    pub members: u64,
+    /// The others are being passed over.
+    pub usable_members: u64,
+    pub last_trouble: Option<String>,
+}
+
 /// Totals since the mount was made, over all its serving processes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Counters {
+    /// From the fleet and the bucket together.
     pub fetched_bytes: u64,
+    /// What the models that have been loaded did not need to fetch.
+    pub from_cache_bytes: u64,
+    pub from_fleet_bytes: u64,
+    pub from_bucket_bytes: u64,
+    /// Reads that a member failed, or took too long over.
+    pub fleet_faults: u64,
+    /// Files whose bytes from the fleet did not have the store's digest.
+    pub fleet_mismatches: u64,
     /// Through FUSE reads. The kernel does not report what it reads by passthrough.
     pub served_bytes: u64,
     pub uploaded_bytes: u64,
@@ -80,6 +100,9 @@ pub struct ModelStatus {
     pub bytes: u64,
     pub cached_bytes: u64,
     pub fetched_bytes: u64,
+    pub from_cache_bytes: u64,
+    pub from_fleet_bytes: u64,
+    pub from_bucket_bytes: u64,
     pub seconds: f64,
     pub shards: Vec<ShardStatus>,
 }

@@ -62,11 +62,13 @@ pub(crate) struct Paths {
     pub map: PathBuf,
     pub data: PathBuf,
     pub pin: PathBuf,
+    pub digest: PathBuf,
 }
 
 impl Paths {
     pub fn beside(path: &Path) -> Self {
-        Self { map: path.with_extension("map"), data: path.with_extension("data"), pin: path.with_extension("pin") }
+        let [map, data, pin, digest] = ["map", "data", "pin", "digest-v1"].map(|kind| path.with_extension(kind));
+        Self { map, data, pin, digest }
     }
 
     pub fn is_mapped(&self) -> bool {
@@ -267,7 +269,7 @@ fn is_disk_trouble(error: &io::Error, directory: &Path) -> bool {
         || matches!(error.kind(), ReadOnlyFilesystem | StorageFull | QuotaExceeded | TimedOut) && directory.is_dir()
 }
 
-fn private_file() -> OpenOptions {
+pub(crate) fn private_file() -> OpenOptions {
     let mut options = OpenOptions::new();
     options.read(true).mode(0o600);
     options

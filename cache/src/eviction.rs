@@ -115,6 +115,7 @@ impl Shared {
         let remove = || {
             let freed = disk_bytes(&paths.data) + disk_bytes(&paths.map);
             let _ = fs::remove_file(&paths.data);
+            let _ = fs::remove_file(&paths.digest);
             fs::remove_file(&paths.map).ok().map(|()| freed)
         };
         // One step with the count, or a scan in between would have the bytes taken off twice.

@@ -18,7 +18,7 @@ mod sys;
 #[cfg(test)]
 mod tests;
 
-pub use digest::{fits_name, name_by_content};
+pub use digest::{Algorithm, Digest, fits_name, name_by_content};
 pub use directory::{Cache, Entry, Usage};
 pub use object::{Claim, Object};
 pub use seal::{Pages, Trust};
@@ -42,6 +42,9 @@ pub enum Error {
     /// The object is not the content that its name stands for, and has been removed.
     #[error("the bytes do not have the SHA-256 that they should")]
     Mismatch,
+    /// The object does not have the digest given to [`Object::expect`], and has been removed.
+    #[error("the bytes do not have the digest that was expected")]
+    Unexpected,
     /// Everything within the limit is pinned or in use, or the disk is full. Keep the bytes elsewhere.
     #[error("the cache is full of objects that are pinned or in use")]
     Full,

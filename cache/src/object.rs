@@ -28,7 +28,7 @@ const ALLOCATION_STEP: u64 = 128 << 20;
 /// Blocks are numbered from 0 and are [`BLOCK_SIZE`] long, except the last. Methods that do I/O block.
 pub struct Object {
     pub(crate) cache: Arc<Shared>,
-    paths: Paths,
+    pub(crate) paths: Paths,
     pub(crate) map: Map,
     pub(crate) data: File,
     /// The data file again, for writes past the page cache. `None` where the filesystem has no such writes.

@@ -1,19 +1,21 @@
 //! Vouching for a whole object, so that the kernel may read its file with no further check.
 
+use std::collections::BTreeMap;
 use std::num::NonZero;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use crc_fast::CrcAlgorithm;
 use memmap2::{Advice, MmapOptions};
 use nix::fcntl::{FallocateFlags, PosixFadviseAdvice, fallocate, posix_fadvise};
-use sha2::{Digest, Sha256};
+use parking_lot::Mutex;
+use sha2::{Digest as _, Sha256};
 
-use crate::digest;
 use crate::lock::{self, Mode};
 use crate::map::{self, ANY_BOOT, Seal};
-use crate::{BLOCK_SIZE, Error, Object, Result};
+use crate::{BLOCK_SIZE, Digest, Error, Object, Result};
 
 /// Blocks that one thread reads in a row, which is enough for the kernel to read ahead.
 const STRETCH: u64 = 64;
@@ -58,6 +60,12 @@ impl Object {
     pub fn whole_file(&self) -> Result<BorrowedFd<'_>> {
         self.seal(Pages::Keep)?;
         Ok(self.data.as_fd())
+    }
+
+    /// Has every process check the whole object against `digest` before it seals it. Call it before writing bytes
+    /// that may be wrong.
+    pub fn expect(&self, digest: &Digest) -> Result<()> {
+        Ok(digest.put_beside(&self.paths)?)
     }
 
     /// Checks every present block, forgets the bad ones, and returns how many those were.
@@ -142,9 +150,10 @@ impl Object {
         let before = self.check_size()?;
         // Nothing outside can reach a cache in memory, so its bytes are as they were written unless some were released.
         let is_untouched = is_in_memory && self.map.seal()? == Seal::NONE;
-        let bad_blocks = match digest::sha256_in(&self.map.header.name) {
+        let bad_blocks = match (Digest::beside(&self.paths), Digest::in_name(&self.map.header.name)) {
+            (Some(expected), _) => self.check_content(&expected, pages, Error::Unexpected)?,
             _ if is_untouched => 0,
-            Some(sha256) if !is_in_memory => self.check_content(sha256, pages)?,
+            (_, Some(named)) if !is_in_memory => self.check_content(&named, pages, Error::Mismatch)?,
             _ => self.check_blocks(pages)?,
         };
         if bad_blocks > 0 || !self.is_complete() {
@@ -168,18 +177,41 @@ impl Object {
         Ok(bad.into_inner())
     }
 
-    /// Like [`Self::check_blocks`], but on one thread, because a SHA-256 cannot be shared out.
-    fn check_content(&self, expected: &str, pages: Pages) -> Result<u64> {
+    /// Like [`Self::check_blocks`]. If all are good but do not add up to `expected`, it fails with `mismatch`.
+    fn check_content(&self, expected: &Digest, pages: Pages, mismatch: Error) -> Result<u64> {
+        let (bad, found) = match expected.algorithm.as_crc() {
+            Some(algorithm) => self.check_with_crc(algorithm, pages)?,
+            None => self.check_with_sha256(pages)?,
+        };
+        if bad == 0 && self.is_complete() && !found.ends_with(&expected.bytes) {
+            self.discard();
+            return Err(mismatch);
+        }
+        Ok(bad)
+    }
+
+    fn check_with_crc(&self, algorithm: CrcAlgorithm, pages: Pages) -> Result<(u64, Vec<u8>)> {
+        let (bad, stretches) = (AtomicU64::new(0), Mutex::new(BTreeMap::new()));
+        self.for_each_stretch(|blocks, buffer| {
+            let mut crc = crc_fast::Digest::new(algorithm);
+            let bad_here = self.check_stretch(blocks.clone(), buffer, pages, |bytes| crc.update(bytes))?;
+            bad.fetch_add(bad_here, Ordering::Relaxed);
+            stretches.lock().insert(blocks.start, crc);
+            Ok(())
+        })?;
+        let mut whole = crc_fast::Digest::new(algorithm);
+        stretches.into_inner().values().for_each(|stretch| whole.combine(stretch));
+        Ok((bad.into_inner(), whole.finalize().to_be_bytes().to_vec()))
+    }
+
+    /// On one thread, because a SHA-256 cannot be shared out.
+    fn check_with_sha256(&self, pages: Pages) -> Result<(u64, Vec<u8>)> {
         let (mut sha256, mut buffer, mut bad) = (Sha256::new(), Vec::new(), 0);
         for start in (0..self.block_count()).step_by(STRETCH as usize) {
             let blocks = start..self.block_count().min(start + STRETCH);
             bad += self.check_stretch(blocks, &mut buffer, pages, |bytes| sha256.update(bytes))?;
         }
-        if bad == 0 && self.is_complete() && hex::encode(sha256.finalize()) != expected {
-            self.discard();
-            return Err(Error::Mismatch);
-        }
-        Ok(bad)
+        Ok((bad, sha256.finalize().to_vec()))
     }
 
     fn check_stretch(

@@ -313,3 +313,30 @@ fn an_object_that_is_named_by_content_is_sealed_only_with_that_content() {
     assert!(cache.list().is_empty());
     assert!(whole(&fill(&cache, &name, &bytes), bytes.len()).unwrap() == bytes);
 }
+
+#[test]
+fn an_expected_digest_is_checked_by_whichever_handle_seals() {
+    use crate::{Algorithm, Digest};
+    use crc_fast::CrcAlgorithm::{Crc32Iscsi, Crc32IsoHdlc, Crc64Nvme};
+    // More than one thread's stretch.
+    let (bytes, directory) = (content(1, 65 * MIB + 5), tempfile::tempdir().unwrap());
+    let mut wrong = bytes.clone();
+    wrong[64 << 20] ^= 1;
+    let crc = |algorithm, length: usize| crc_fast::checksum(algorithm, &bytes).to_be_bytes()[8 - length..].to_vec();
+    for (algorithm, sum, is_in_memory) in [
+        (Algorithm::Crc32, crc(Crc32IsoHdlc, 4), false),
+        (Algorithm::Crc32c, crc(Crc32Iscsi, 4), true),
+        (Algorithm::Crc64Nvme, crc(Crc64Nvme, 8), false),
+        (Algorithm::Sha256, <sha2::Sha256 as sha2::Digest>::digest(&bytes).to_vec(), true),
+    ] {
+        let cache =
+            if is_in_memory { Cache::open_in_memory(directory.path()) } else { Cache::open(directory.path(), None) };
+        let (cache, digest, size) = (cache.unwrap(), Digest::new(algorithm, sum).unwrap(), bytes.len() as u64);
+        fill(&cache, "a", &wrong).expect(&digest).unwrap();
+        assert!(matches!(cache.existing("a", size).unwrap().whole_file(), Err(Error::Unexpected)), "{algorithm:?}");
+        assert!(cache.list().is_empty());
+        fill(&cache, "a", &bytes).expect(&digest).unwrap();
+        assert!(cache.existing("a", size).unwrap().whole_file().is_ok(), "{algorithm:?}");
+        assert!(cache.remove("a", size));
+    }
+}

@@ -3,7 +3,6 @@
 use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::time::Instant;
 
 use bytes::Bytes;
@@ -12,7 +11,7 @@ use weightfs_cache::BLOCK_SIZE;
 
 use super::copies::{Content, Copies, PageCache};
 use super::plan::{Block, File, Owner, Priority, Pushing, Role, Want};
-use super::{Blocks, SMALL_FILE, blocks_of};
+use super::{Blocks, Meter, SMALL_FILE, blocks_of};
 use crate::origin::{ErrorKind, Result, StoreError, Version};
 
 const MISSING: [Block; 3] = [Block::Absent, Block::Lost, Block::Flying];
@@ -173,7 +172,7 @@ impl Blob {
         self.blocks().update(|plan, _| plan.set_pushing(self.copies().id, pushing));
     }
 
-    pub fn set_meter(&self, meter: Arc<AtomicU64>) {
+    pub fn set_meter(&self, meter: Arc<Meter>) {
         *self.copies().meter.lock() = meter;
     }
 

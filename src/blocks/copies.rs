@@ -3,15 +3,15 @@
 use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::Notify;
-use weightfs_cache::{BLOCK_SIZE, Cache, Claim, Error, Object};
+use weightfs_cache::{BLOCK_SIZE, Cache, Claim, Digest, Error, Object};
 
 use super::plan::{FileId, Plan};
-use super::{Buffer, blocks_of};
+use super::{Buffer, Meter, blocks_of};
 use crate::origin::Version;
 
 /// One file's pages in the mount's own page cache. Every method may block.
@@ -53,7 +53,9 @@ pub(super) struct Copies {
     /// Fires when blocks arrive, move or fail.
     pub changed: Notify,
     /// Counts the bytes fetched, for the load that this file is part of.
-    pub meter: Mutex<Arc<AtomicU64>>,
+    pub meter: Mutex<Arc<Meter>>,
+    /// Its bytes from the fleet have been wrong once.
+    pub distrusts_fleet: AtomicBool,
     pub has_allocated_ahead: AtomicBool,
     /// This mount has deleted or replaced the object, so it leaves the disk when it is closed.
     pub is_deleted: AtomicBool,
@@ -68,6 +70,8 @@ pub(super) struct Slot {
     object: RwLock<Option<Arc<Object>>>,
     /// Its object could not be read. It would be found again, with the same blocks said to be present.
     is_unreadable: AtomicBool,
+    /// Each object that it opens must have this digest, because some of the bytes may come from the fleet.
+    expected: Mutex<Option<Digest>>,
 }
 
 impl Copies {
@@ -79,6 +83,7 @@ impl Copies {
             size,
             object: RwLock::default(),
             is_unreadable: AtomicBool::new(false),
+            expected: Mutex::default(),
         };
         Self {
             disk: slot(disk),
@@ -91,6 +96,7 @@ impl Copies {
             mount_hold: Mutex::default(),
             changed: Notify::new(),
             meter: Mutex::default(),
+            distrusts_fleet: AtomicBool::new(false),
             has_allocated_ahead: AtomicBool::new(false),
             is_deleted: AtomicBool::new(false),
         }
@@ -99,6 +105,25 @@ impl Copies {
     /// In the order in which to try them.
     pub fn versions(&self) -> Vec<Arc<Version>> {
         self.versions.lock().clone()
+    }
+
+    pub fn path(&self) -> Option<String> {
+        self.versions.lock().first().map(|version| version.path.clone())
+    }
+
+    /// Memory comes first.
+    pub fn slots(&self) -> impl Iterator<Item = &Slot> {
+        self.memory.iter().chain([&self.disk])
+    }
+
+    /// Whether bytes may come from the fleet. If so, no copy will be sealed unless it has `digest`.
+    pub fn admit_fleet(&self, digest: Option<&Digest>) -> bool {
+        let is_noted = |digest| self.slots().all(|slot| slot.expect(digest).is_ok());
+        !self.distrusts_fleet.load(Ordering::Relaxed) && digest.is_none_or(is_noted)
+    }
+
+    pub fn expect_nothing(&self) {
+        self.slots().for_each(|slot| *slot.expected.lock() = None);
     }
 
     pub fn add_version(&self, version: &Arc<Version>) {
@@ -178,6 +203,11 @@ impl Slot {
         drop(closed);
     }
 
+    /// Closes `object`, and returns whether it was still this slot's.
+    pub fn let_go_of(&self, object: &Arc<Object>) -> bool {
+        self.object.write().take_if(|current| Arc::ptr_eq(current, object)).is_some()
+    }
+
     /// Returns whether the object is gone.
     pub fn remove(&self) -> bool {
         self.close();
@@ -199,20 +229,33 @@ impl Slot {
     /// Lets go of an object that a read has shown to be damaged or unreadable, so that its blocks are fetched again.
     pub fn guard<T>(&self, object: &Arc<Object>, outcome: weightfs_cache::Result<T>) -> weightfs_cache::Result<T> {
         if let Err(error @ (Error::Damaged | Error::Io(_))) = &outcome
-            && self.object.write().take_if(|current| Arc::ptr_eq(current, object)).is_some()
+            && self.let_go_of(object)
         {
             tracing::warn!(object = &*self.name, "the cached copy is unusable and will be fetched again: {error}");
-            self.is_unreadable.store(matches!(error, Error::Io(_)), std::sync::atomic::Ordering::Relaxed);
+            self.is_unreadable.store(matches!(error, Error::Io(_)), Ordering::Relaxed);
         }
         outcome
     }
 
+    fn expect(&self, digest: &Digest) -> weightfs_cache::Result<()> {
+        let mut expected = self.expected.lock();
+        if let Some(object) = self.peek().filter(|_| expected.is_none()) {
+            object.expect(digest)?;
+        }
+        *expected = Some(digest.clone());
+        Ok(())
+    }
+
     /// Opening can wait for the disk, so it holds no lock that a reader needs.
     fn open(&self, open: impl FnOnce() -> weightfs_cache::Result<Object>) -> weightfs_cache::Result<Arc<Object>> {
-        if self.is_unreadable.load(std::sync::atomic::Ordering::Relaxed) {
+        if self.is_unreadable.load(Ordering::Relaxed) {
             return Err(std::io::Error::other("the cached copy could not be read").into());
         }
         let opened = Arc::new(open()?);
+        let expected = self.expected.lock();
+        if let Some(digest) = &*expected {
+            opened.expect(digest)?;
+        }
         Ok(self.object.write().get_or_insert_with(|| opened.clone()).clone())
     }
 }

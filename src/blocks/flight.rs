@@ -3,15 +3,16 @@
 use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use weightfs_cache::BLOCK_SIZE;
+use futures::TryStreamExt;
+use weightfs_cache::{BLOCK_SIZE, Digest};
 
 use super::copies::{Content, Copies};
 use super::plan::{Block, Flight};
 use super::{Blocks, not_the_content};
+use crate::origin::fleet::Piece;
 use crate::origin::{ErrorKind, Result, StoreError, Version};
 
 /// Another process that has claimed blocks and delivers none for this long is stopped, or its store is slower.
@@ -100,18 +101,21 @@ impl Flying {
     /// Lands blocks up to `end`, or fewer if there is no room for them.
     async fn download(&mut self, end: u64, claim: Claim) -> Result<()> {
         let bytes = self.copies.bytes_of(&(self.rest.start..end));
-        let mut reader = self.blocks.store.read(self.version.clone(), bytes.clone());
+        let (store, copies) = (&self.blocks.store, self.copies.clone());
+        let gate = move |digest: Option<&Digest>| copies.admit_fleet(digest);
+        let mut reader = store.read_through_fleet(self.version.clone(), bytes.clone(), self.flight.is_urgent, gate);
         let (mut filling, mut arrived, mut reached) = (None, Vec::new(), bytes.start);
-        let mut progressed = Instant::now();
+        let (mut progressed, mut from_fleet) = (Instant::now(), 0);
         loop {
             let silent = || Err(StoreError::new(ErrorKind::Transient, "the store does not answer"));
-            let mut piece = match tokio::time::timeout(SILENCE, reader.next()).await.unwrap_or_else(|_| silent()) {
-                Ok(Some(piece)) => piece,
-                Ok(None) => return Ok(()),
-                Err(error) if error.may_pass() && !self.is_wanted() => return Ok(()),
-                Err(error) if self.should_persist(&error, progressed) => continue,
-                Err(error) => return Err(error),
-            };
+            let Piece { bytes: mut piece, is_from_fleet } =
+                match tokio::time::timeout(SILENCE, reader.try_next()).await.unwrap_or_else(|_| silent()) {
+                    Ok(Some(piece)) => piece,
+                    Ok(None) => return Ok(()),
+                    Err(error) if error.may_pass() && !self.is_wanted() => return Ok(()),
+                    Err(error) if self.should_persist(&error, progressed) => continue,
+                    Err(error) => return Err(error),
+                };
             // A piece keeps the whole of its receive buffer alive. Copying it out lets the connection use that again.
             while !piece.is_empty() {
                 let block_end = (reached + 1).next_multiple_of(BLOCK_SIZE).min(bytes.end);
@@ -122,6 +126,7 @@ impl Flying {
                 };
                 block.as_mut()[(reached % BLOCK_SIZE) as usize..][..part.len()].copy_from_slice(&part);
                 reached += part.len() as u64;
+                from_fleet += if is_from_fleet { part.len() as u64 } else { 0 };
                 if reached < block_end {
                     filling = Some(block);
                     break;
@@ -133,7 +138,7 @@ impl Flying {
                 arrived.push(Content { bytes: Bytes::from_owner(block), _claim: claim.clone() });
                 // Blocks that land in aligned pairs become huge pages.
                 let is_due = self.flight.is_for_reader || reached % (2 * BLOCK_SIZE) == 0 || reached == bytes.end;
-                if is_due && !self.land(std::mem::take(&mut arrived)).await {
+                if is_due && !self.land(std::mem::take(&mut arrived), std::mem::take(&mut from_fleet)).await {
                     return Ok(());
                 }
             }
@@ -141,12 +146,12 @@ impl Flying {
         }
     }
 
-    /// Returns false if it has given up waiting for room.
-    async fn land(&mut self, arrived: Vec<Content>) -> bool {
+    /// `from_fleet` counts bytes. Returns false if it has given up waiting for room.
+    async fn land(&mut self, arrived: Vec<Content>, from_fleet: u64) -> bool {
         let (id, deadline) = (self.copies.id, tokio::time::Instant::now() + ROOM_PATIENCE);
         let blocks = self.rest.start..self.rest.start + arrived.len() as u64;
         let bytes = self.copies.bytes_of(&blocks);
-        self.copies.meter.lock().fetch_add(bytes.end - bytes.start, Ordering::Relaxed);
+        self.copies.meter.lock().add(bytes.end - bytes.start, from_fleet);
         self.blocks.proofs.add(&self.copies.name);
         loop {
             let moved = self.blocks.moved.notified();

@@ -5,6 +5,8 @@ mod buffers;
 mod changes;
 mod copies;
 mod flight;
+mod meter;
+mod mismatch;
 mod moves;
 pub(crate) mod plan;
 mod proofs;
@@ -30,6 +32,7 @@ pub use buffers::Buffer;
 use buffers::Buffers;
 pub use copies::PageCache;
 use copies::{Content, Copies};
+pub use meter::Meter;
 use plan::{Action, FileId, Limits, Plan};
 pub use plan::{Priority, Pushing, Role, SMALL_FILE};
 pub use whole::{Gathering, Keeping};
@@ -199,9 +202,11 @@ impl Blocks {
     /// Tells the plan of an event, and starts whatever follows from it.
     fn update<T>(self: &Arc<Self>, event: impl FnOnce(&mut Plan<Content>, Instant) -> T) -> T {
         let window = self.store.link.window();
+        let fleet_members = self.store.fleet.as_ref().map_or(0, |fleet| fleet.usable_members());
         let mut state = self.state.lock();
         let now = Instant::now();
         state.plan.conditions.window = window;
+        state.plan.conditions.fleet_members = fleet_members as u64;
         let outcome = event(&mut state.plan, now);
         let mut jobs = Vec::new();
         for action in state.plan.actions(now) {

@@ -10,7 +10,7 @@ use weightfs_cache::{Error, Pages, Trust};
 
 use super::copies::{Content, Copies, Slot};
 use super::plan::{Action, Block, Ending, Move, Moved, Place, Role};
-use super::{Blocks, Buffer, not_the_content};
+use super::{Blocks, Buffer};
 
 /// When the kernel has dropped a block that was to drain, this many after it are looked at too.
 const LOOK_FURTHER: u64 = 256;
@@ -173,26 +173,8 @@ impl Blocks {
         }
     }
 
-    /// Forgets every copy of a file that has turned out not to be the content that it is named for.
-    pub(super) fn reject(self: &Arc<Self>, copies: &Copies) {
-        let error = not_the_content();
-        tracing::error!(path = copies.versions().first().map(|version| version.path.clone()), "{error}");
-        if let Some(object) = copies.memory.as_ref().and_then(Slot::get) {
-            object.discard();
-        }
-        copies.close();
-        self.update(|plan, now| {
-            copies.report(plan, copies.all_blocks());
-            plan.fail(copies.id, error, now);
-        });
-        let pages = copies.pages.lock().clone();
-        if let Some(pages) = pages {
-            pages.drop_all();
-        }
-    }
-
     /// Makes the disk's copy durable. If no loader has the file, the disk's pages then take the place of the others.
-    /// Gives `None` if another process is at it.
+    /// Gives `None` if another process is at it, or if the file has to come again.
     fn end(self: &Arc<Self>, copies: &Copies, is_open: bool, was_pushed: bool, is_closing: bool) -> Option<Ending> {
         let Some(object) = copies.disk.get() else { return Some(Ending::Unsealed) };
         let _claim = copies.claim(&(0..1)).ok()?;
@@ -222,6 +204,10 @@ impl Blocks {
             Err(Error::Mismatch) => {
                 self.reject(copies);
                 return Some(Ending::Unsealed);
+            }
+            Err(Error::Unexpected) => {
+                self.fetch_again(copies, &object);
+                return None;
             }
             Err(error) => return copies.disk.guard(&object, Err(error)).unwrap_or(Some(Ending::Unsealed)),
         }

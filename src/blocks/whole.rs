@@ -121,6 +121,7 @@ impl Blob {
         match slot.guard(&object, object.whole_file().map(drop)) {
             Ok(()) => return Some(object),
             Err(Error::Mismatch) => self.blocks().reject(self.copies()),
+            Err(Error::Unexpected) => self.blocks().fetch_again(self.copies(), &object),
             Err(_) => self.take_stock(self.copies().all_blocks()),
         }
         None

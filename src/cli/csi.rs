@@ -10,7 +10,7 @@ use globset::Glob;
 use super::target::run_async;
 use crate::csi::{self, Allowed, Policy, Settings};
 use crate::logging::{self, LogConfig, LogFormat};
-use crate::options::{CacheOptions, parse_mebibytes, parse_memory};
+use crate::options::{CacheOptions, FleetOptions, parse_mebibytes, parse_memory};
 
 /// Run the Kubernetes CSI driver; the Helm chart does this on every node
 #[derive(clap::Args)]
@@ -61,6 +61,8 @@ pub struct Arguments {
     log_format: LogFormat,
     #[command(flatten)]
     cache: CacheOptions,
+    #[command(flatten)]
+    fleet: FleetOptions,
 }
 
 pub fn run(arguments: Arguments) -> anyhow::Result<()> {
@@ -77,6 +79,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     }
     let policy = Policy {
         cache: arguments.cache.resolve()?,
+        fleet: arguments.fleet.resolve()?,
         log,
         allowed: Allowed { endpoints: arguments.allow_endpoint, buckets: arguments.allow_bucket },
         lends_node_credentials: arguments.allow_node_credentials,

@@ -9,6 +9,7 @@ mod cache;
 mod csi;
 mod demo;
 mod doctor;
+mod fleet;
 mod fstab;
 mod inspect;
 mod mount;
@@ -46,6 +47,7 @@ enum Command {
     Inspect(inspect::Arguments),
     Cache(cache::Arguments),
     Doctor(doctor::Arguments),
+    Fleet(fleet::Arguments),
     Demo(demo::Arguments),
     Csi(csi::Arguments),
     /// Print a completion script for a shell
@@ -98,6 +100,7 @@ fn run(mut arguments: Vec<OsString>) -> anyhow::Result<()> {
         Command::Inspect(arguments) => inspect::run(&arguments),
         Command::Cache(arguments) => cache::run(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments),
+        Command::Fleet(arguments) => fleet::run(arguments),
         Command::Demo(arguments) => demo::run(&arguments),
         Command::Csi(arguments) => csi::run(arguments),
         Command::Completions { shell } => {

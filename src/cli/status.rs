@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::output::{self, percent};
 use crate::daemon::{control, mounts};
-use crate::status::Status;
+use crate::status::{FleetStatus, Status};
 use crate::text::{printable, rate, size};
 
 /// Shards shown for each model while watching, unfinished ones first.
@@ -69,6 +69,19 @@ fn all_statuses() -> Vec<Status> {
     all.iter().filter_map(|mounted| control::status(mounted).map_err(complain).ok()).collect()
 }
 
+fn sources(cache: u64, fleet: u64, bucket: u64) -> String {
+    format!("{} from the cache, {} from the fleet, {} from the bucket", size(cache), size(fleet), size(bucket))
+}
+
+fn describe_fleet(fleet: &FleetStatus) -> String {
+    let count = format!("{} of {} members usable", fleet.usable_members, fleet.members);
+    match &fleet.last_trouble {
+        Some(trouble) => format!("{count}; last trouble: {trouble}"),
+        None if fleet.members == 0 => "not needed yet".to_owned(),
+        None => count,
+    }
+}
+
 fn show(status: &Status, with_shards: bool) {
     let Status { cache, counters, .. } = status;
     let field = |name: &str, value: String| say!("  {name:12} {}", printable(&value));
@@ -109,6 +122,17 @@ fn show(status: &Status, with_shards: bool) {
             rate(status.link_bytes_per_second as f64)
         ),
     );
+    field("sources", sources(counters.from_cache_bytes, counters.from_fleet_bytes, counters.from_bucket_bytes));
+    if let Some(fleet) = &status.fleet {
+        field("fleet", describe_fleet(fleet));
+    }
+    if counters.fleet_mismatches > 0 {
+        let advice = "the log names them; restart the members with empty folders";
+        field(
+            "WRONG BYTES",
+            format!("{} files from the fleet were fetched again: {advice}", counters.fleet_mismatches),
+        );
+    }
     field(
         "served",
         format!(
@@ -134,6 +158,9 @@ fn show(status: &Status, with_shards: bool) {
                 model.seconds
             ),
         );
+        if status.fleet.is_some() {
+            field("", sources(model.from_cache_bytes, model.from_fleet_bytes, model.from_bucket_bytes));
+        }
         let mut shards: Vec<_> = model.shards.iter().filter(|_| with_shards).collect();
         shards.sort_by_key(|shard| shard.cached_bytes == shard.bytes);
         for shard in shards.iter().take(SHARDS_SHOWN) {

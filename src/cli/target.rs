@@ -31,6 +31,7 @@ impl Target {
             // Another mount may have changed the cache's limit since.
             config.cache.limit =
                 Some(control::status(&mounted)?.cache.limit_bytes).filter(|_| config.cache.limit.is_some());
+            config.store.fleet = store.fleet.resolve()?.or(config.store.fleet);
             (config, inside)
         };
         let path = format!("{}{inside}", std::mem::take(&mut config.store.source.prefix));

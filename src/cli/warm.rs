@@ -56,6 +56,8 @@ struct Warmed {
     files: Vec<String>,
     bytes: u64,
     fetched_bytes: u64,
+    from_fleet_bytes: u64,
+    from_bucket_bytes: u64,
     seconds: f64,
     pinned: bool,
     /// Other formats and variants of the same weights.
@@ -96,9 +98,12 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     if arguments.json {
         return output::json(&results);
     }
-    for Warmed { target, files, bytes, fetched_bytes, seconds, left_out, .. } in results {
+    for Warmed { target, files, bytes, fetched_bytes, from_fleet_bytes, seconds, left_out, .. } in results {
         let (target, count) = (printable(&target), files.len());
         say!("{target}: {count} files, {} cached, {} fetched in {seconds:.1} s", size(bytes), size(fetched_bytes));
+        if from_fleet_bytes > 0 {
+            say!("  {} of that came from the fleet", size(from_fleet_bytes));
+        }
         for path in left_out.iter().take(LEFT_OUT_NAMED) {
             say!("  left out, as another format or variant: {}", printable(path));
         }
@@ -132,21 +137,42 @@ async fn carry_out(target: &Target, job: &Job, pin: bool) -> anyhow::Result<Warm
         let to_come: u64 = selection.blobs.iter().map(|blob| blob.size() - blob.stored_bytes()).sum();
         blocks.cache.trim(blocks.cache.usage().limit.saturating_sub(to_come));
     }
-    fill(blocks, &selection.blobs).await?;
+    let filled = fill(blocks, &selection.blobs).await;
+    report_on_fleet(blocks);
+    filled?;
     if pin {
         selection.blobs.iter().try_for_each(|blob| blob.set_pinned(true))?;
     }
     warm::record(&target.config.cache.directory, blocks, selection)?;
     warm::release(blocks, outdated_pins)?;
+    let from_fleet_bytes = blocks.store.fleet.as_ref().map_or(0, |fleet| fleet.bytes.load(Ordering::Relaxed));
+    let fetched_bytes = blocks.store.link.bytes.load(Ordering::Relaxed);
     Ok(Warmed {
         target: job.url.clone(),
         files: selection.blobs.iter().map(|blob| blob.version.path.clone()).collect(),
         bytes: selection.blobs.iter().map(|blob| blob.size()).sum(),
-        fetched_bytes: blocks.store.link.bytes.load(Ordering::Relaxed),
+        fetched_bytes,
+        from_fleet_bytes,
+        from_bucket_bytes: fetched_bytes - from_fleet_bytes,
         seconds: start.elapsed().as_secs_f64(),
         pinned: pin,
         left_out: selection.left_out.iter().map(|version| version.path.clone()).collect(),
     })
+}
+
+/// A command keeps no log.
+fn report_on_fleet(blocks: &Blocks) {
+    let Some(fleet) = &blocks.store.fleet else { return };
+    if let Some(trouble) = fleet.status().last_trouble {
+        output::complain(&printable(&format!("the fleet was in trouble: {trouble}")));
+    }
+    let mismatches = fleet.mismatches.load(Ordering::Relaxed);
+    if mismatches > 0 {
+        output::complain(&format!(
+            "{mismatches} files from the fleet did not have the store's digest, and were fetched again from the \
+             bucket; restart the members with empty folders"
+        ));
+    }
 }
 
 async fn fill(blocks: &Blocks, blobs: &[Arc<Blob>]) -> anyhow::Result<()> {

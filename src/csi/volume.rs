@@ -12,6 +12,7 @@ use super::secrets;
 use crate::config::{Audience, CacheConfig, MountConfig, Rights};
 use crate::logging::LogConfig;
 use crate::options::{MountOptions, join_flag, refuse_unsupported, split_option};
+use crate::origin::fleet::FleetConfig;
 use crate::origin::{Service, Source, Variables};
 
 pub const KUBELET_PREFIX: &str = "csi.storage.k8s.io/";
@@ -26,8 +27,10 @@ const FLAGS: [(&str, &str); 5] = [
 const OTHER_ATTRIBUTES: [&str; 6] = ["source", "bucketName", "warm", "writable", "authenticationSource", "roleArn"];
 /// Mountpoint's settings for things that the chart decides here. They are passed over in a persistent volume.
 const NODE_WIDE_ATTRIBUTES: [&str; 4] = ["cache", "mountpoint", "stsRegion", "storage.kubernetes.io/"];
-const NODE_WIDE_OPTIONS: [&str; 10] = [
+const NODE_WIDE_OPTIONS: [&str; 12] = [
     "cache",
+    "fleet",
+    "fleet-tls",
     "max-borrowed-memory",
     "max-cache-size",
     "debug",
@@ -42,6 +45,7 @@ const NODE_WIDE_OPTIONS: [&str; 10] = [
 /// What the cluster's operator has set for all volumes.
 pub struct Policy {
     pub cache: CacheConfig,
+    pub fleet: Option<FleetConfig>,
     pub log: LogConfig,
     pub allowed: Allowed,
     pub lends_node_credentials: bool,
@@ -183,6 +187,7 @@ pub fn config(request: &PublishRequest, policy: &Policy, credentials_file: &Path
     if config.rights.create {
         (config.file_mode, config.dir_mode) = (options.file_mode.unwrap_or(0o666), options.dir_mode.unwrap_or(0o777));
     }
+    config.store.fleet = policy.fleet.clone();
     let (memory_target, log) = (config.memory_target.or(policy.memory_target), policy.log.clone());
     Ok(MountConfig {
         audience: Audience::Everyone,
@@ -221,6 +226,7 @@ mod tests {
         let globs = |patterns: [&str; 2]| patterns.map(|pattern| pattern.parse().unwrap()).to_vec();
         let policy = Policy {
             cache: CacheConfig { directory: "/cache".into(), limit: None },
+            fleet: Some(FleetConfig { members: vec!["members:7480".into()], tls: None }),
             log: LogConfig::default(),
             allowed: Allowed {
                 endpoints: globs(["http://127.0.0.1:9000", "https://huggingface.co"]),
@@ -269,6 +275,12 @@ mod tests {
         assert_eq!((config.metadata_ttl.as_secs(), config.most_staged), (0, Some(100 << 20)));
         assert_eq!(resolve(false, &[writable], &["max-staging-size 5"]).unwrap().most_staged, Some(5 << 20));
         assert_eq!(resolve(false, &[], &[]).unwrap().metadata_ttl.as_secs(), 60);
+    }
+
+    #[test]
+    fn every_volume_has_the_drivers_fleet() {
+        let config = resolve(false, &[], &["fleet other:1", "fleet-tls /etc"]).unwrap();
+        assert_eq!(config.store.fleet, Some(FleetConfig { members: vec!["members:7480".into()], tls: None }));
     }
 
     #[test]

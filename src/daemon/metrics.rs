@@ -18,7 +18,12 @@ use crate::text::printable;
 type Metric = (&'static str, &'static str, fn(&Status) -> f64);
 
 const COUNTERS: &[Metric] = &[
-    ("fetched_bytes", "Bytes read from the store", |s| s.counters.fetched_bytes as f64),
+    ("fetched_bytes", "Bytes read from the fleet and the bucket together", |s| s.counters.fetched_bytes as f64),
+    ("from_cache_bytes", "Bytes of loaded models that needed no fetch", |s| s.counters.from_cache_bytes as f64),
+    ("from_fleet_bytes", "Bytes read from the fleet's members", |s| s.counters.from_fleet_bytes as f64),
+    ("from_bucket_bytes", "Bytes read from the bucket itself", |s| s.counters.from_bucket_bytes as f64),
+    ("fleet_faults", "Reads that a member failed, or took too long over", |s| s.counters.fleet_faults as f64),
+    ("fleet_mismatches", "Files whose bytes from the fleet were wrong", |s| s.counters.fleet_mismatches as f64),
     ("served_bytes", "Bytes served by FUSE reads", |s| s.counters.served_bytes as f64),
     ("uploaded_bytes", "Bytes saved to the store", |s| s.counters.uploaded_bytes as f64),
     ("passthrough_opens", "Opens that got passthrough", |s| s.counters.passthrough_opens as f64),
@@ -35,6 +40,10 @@ const GAUGES: &[Metric] = &[
     ("memory_borrowed_bytes", "Bytes in the memory tier, from all who share it", |s| s.memory.borrowed_bytes as f64),
     ("memory_limit_bytes", "What the memory tier could hold now", |s| s.memory.limit_bytes as f64),
     ("undrained_bytes", "Fetched bytes that the cache disk does not have yet", |s| s.memory.undrained_bytes as f64),
+    ("fleet_members", "Members of the fleet, as last found", |s| s.fleet.as_ref().map_or(0, |f| f.members) as f64),
+    ("fleet_usable_members", "Members that are not passed over", |s| {
+        s.fleet.as_ref().map_or(0, |f| f.usable_members) as f64
+    }),
     ("passthrough", "1 if passthrough is on", |s| s.passthrough.into()),
     ("open_files", "Open files", |s| s.open_files as f64),
     ("failed_saves", "Files whose bytes did not reach the bucket", |s| s.failed_saves.len() as f64),

@@ -151,6 +151,7 @@ impl Fs {
             passthrough_off_reason,
             cache: CacheStatus { directory, used_bytes: usage.used, limit_bytes: usage.limit },
             memory: self.blocks.memory_status(),
+            fleet: self.blocks.store.fleet.as_ref().map(|fleet| fleet.status()),
             counters: self.counters(),
             link_bytes_per_second: self.blocks.store.link.current_rate() as u64,
             is_idle: self.blocks.is_idle(),
@@ -209,8 +210,16 @@ impl Fs {
     fn counters(&self) -> Counters {
         let (link, earlier) = (&self.blocks.store.link, &self.earlier);
         let now = |counter: &AtomicU64| counter.load(Ordering::Relaxed);
+        let fleet = self.blocks.store.fleet.as_ref();
+        let from_fleet_bytes = earlier.from_fleet_bytes + fleet.map_or(0, |fleet| now(&fleet.bytes));
+        let fetched_bytes = earlier.fetched_bytes + now(&link.bytes);
         Counters {
-            fetched_bytes: earlier.fetched_bytes + now(&link.bytes),
+            fetched_bytes,
+            from_cache_bytes: earlier.from_cache_bytes + self.loads.bytes_from_cache(),
+            from_fleet_bytes,
+            from_bucket_bytes: fetched_bytes.saturating_sub(from_fleet_bytes),
+            fleet_faults: earlier.fleet_faults + fleet.map_or(0, |fleet| now(&fleet.faults)),
+            fleet_mismatches: earlier.fleet_mismatches + fleet.map_or(0, |fleet| now(&fleet.mismatches)),
             served_bytes: earlier.served_bytes + now(&self.served_bytes),
             uploaded_bytes: earlier.uploaded_bytes + self.tree.uploaded_bytes(),
             passthrough_opens: earlier.passthrough_opens + now(&self.passthrough.opens),

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -38,6 +39,7 @@ pub struct Loads {
     command_lines: CommandLines,
     /// By model. They outlast its load, since a loader can make its copies later.
     promises: Mutex<HashMap<String, Promised>>,
+    bytes_from_cache: AtomicU64,
 }
 
 #[derive(Default)]
@@ -76,6 +78,7 @@ impl Loads {
             errands,
             command_lines,
             promises,
+            bytes_from_cache: AtomicU64::new(0),
         });
         let watcher = loads.clone();
         tokio::spawn(async move {
@@ -113,13 +116,18 @@ impl Loads {
         earlier.cloned().collect::<Vec<_>>().into_iter().chain(active).collect()
     }
 
+    /// What the loads that have been reported did not need to fetch.
+    pub fn bytes_from_cache(&self) -> u64 {
+        self.bytes_from_cache.load(Ordering::Relaxed)
+    }
+
     /// Reports every load and cancels its prefetching, because the mount has gone.
     pub fn shut_down(&self) {
         let ended = std::mem::take(&mut *self.registry.lock());
         for model in &ended.active {
             model.tell(None, |load, _| load.conclude());
             self.learn_from(model);
-            model.report();
+            self.report(model);
         }
     }
 
@@ -143,7 +151,7 @@ impl Loads {
             if is_fetching || !model.ask(|load| load.is_settled(Instant::now())) {
                 continue;
             }
-            model.report();
+            self.report(&model);
             let (mut registry, status) = (self.registry.lock(), model.status());
             if model.ask(|load| load.is_over(Instant::now())) {
                 registry.active.retain(|other| !Arc::ptr_eq(other, &model));
@@ -159,6 +167,12 @@ impl Loads {
             let has_loader = promised.loaders.iter().any(|&pid| pid == 0 || is_alive(pid));
             has_loader && promised.until.is_some_and(|until| Instant::now() < until)
         });
+    }
+
+    fn report(&self, model: &Model) {
+        if let Some(status) = model.report() {
+            self.bytes_from_cache.fetch_add(status.from_cache_bytes, Ordering::Relaxed);
+        }
     }
 
     fn learn_from(&self, model: &Model) {

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use futures::StreamExt;
@@ -13,7 +12,7 @@ use super::habits::Lesson;
 use super::load::{Load, Step, Surroundings};
 use super::planner::{Fetch, Tensors};
 use super::{Loads, header};
-use crate::blocks::{Blob, Blocks, Demand, Pushing};
+use crate::blocks::{Blob, Blocks, Demand, Meter, Pushing};
 use crate::format::Format;
 use crate::origin::Version;
 use crate::status::{ModelStatus, ShardStatus};
@@ -28,7 +27,7 @@ pub(super) struct Model {
     state: Mutex<State>,
     /// Each shard's format, once its header has been read.
     formats: Vec<OnceCell<Option<Format>>>,
-    fetched: Arc<AtomicU64>,
+    meter: Arc<Meter>,
     started: Instant,
 }
 
@@ -81,7 +80,7 @@ impl Model {
         let shards = paths.iter().map(|_| Shard::default()).collect();
         let state = Mutex::new(State { load, shards, fetched_when_active: 0, is_reported: false });
         let formats = paths.iter().map(|_| OnceCell::new()).collect();
-        Self { name, paths, blocks, state, formats, fetched: Arc::default(), started: Instant::now() }
+        Self { name, paths, blocks, state, formats, meter: Arc::default(), started: Instant::now() }
     }
 
     pub fn ask<T>(&self, question: impl FnOnce(&Load) -> T) -> T {
@@ -144,7 +143,7 @@ impl Model {
     }
 
     pub fn open(&self, index: usize, blob: &Arc<Blob>, pid: u32) {
-        blob.set_meter(self.fetched.clone());
+        blob.set_meter(self.meter.clone());
         let mut state = self.state.lock();
         state.load.set_size(index, blob.size(), blob.cached_bytes());
         state.shards[index].version = Some(blob.version.clone());
@@ -167,7 +166,7 @@ impl Model {
     /// Returns whether anything is still being fetched for it.
     pub fn tick(&self, is_alive: impl Fn(u32) -> bool) -> bool {
         self.tell(None, |load, now| load.tick(is_alive, now));
-        let (mut state, fetched) = (self.state.lock(), self.fetched.load(Ordering::Relaxed));
+        let (mut state, fetched) = (self.state.lock(), self.meter.fetched());
         if std::mem::replace(&mut state.fetched_when_active, fetched) != fetched {
             state.load.last_active = Instant::now();
         }
@@ -231,27 +230,41 @@ impl Model {
             cached_bytes: shard.held.as_ref().map_or(state.load.cached_bytes(index), |held| held.blob.cached_bytes()),
         });
         let shards: Vec<ShardStatus> = shards.collect();
+        let cached_bytes: u64 = shards.iter().map(|shard| shard.cached_bytes).sum();
+        let (from_fleet_bytes, fetched_bytes) = (self.meter.fetched_from_fleet(), self.meter.fetched());
         ModelStatus {
             name: self.name.clone(),
             bytes: shards.iter().map(|shard| shard.bytes).sum(),
-            cached_bytes: shards.iter().map(|shard| shard.cached_bytes).sum(),
-            fetched_bytes: self.fetched.load(Ordering::Relaxed),
+            cached_bytes,
+            fetched_bytes,
+            from_cache_bytes: cached_bytes.saturating_sub(fetched_bytes),
+            from_fleet_bytes,
+            from_bucket_bytes: fetched_bytes.saturating_sub(from_fleet_bytes),
             seconds: state.load.last_active.saturating_duration_since(self.started).as_secs_f64(),
             shards,
         }
     }
 
-    /// Writes the load's one log line, unless it was only a look at the headers.
-    pub fn report(&self) {
-        let ModelStatus { name, bytes, cached_bytes, fetched_bytes, seconds, shards } = self.status();
-        let (mut state, loaded) = (self.state.lock(), cached_bytes.max(fetched_bytes).min(bytes));
-        let was_loaded = state.load.has_begun() && loaded > (shards.len() as u64) << 21;
-        if was_loaded && !std::mem::replace(&mut state.is_reported, true) {
-            let from_cache = format!("{}%", loaded.saturating_sub(fetched_bytes) * 100 / loaded);
-            let rate = text::rate(fetched_bytes as f64 / seconds.max(0.001));
-            let seconds = (seconds * 100.0).round() / 100.0;
-            tracing::info!(model = name, bytes = loaded, seconds, rate, from_cache, "model loaded");
+    /// Writes the load's one log line, unless it was only a look at the headers. Gives what it has written.
+    pub fn report(&self) -> Option<ModelStatus> {
+        let status = self.status();
+        let (mut state, loaded) = (self.state.lock(), status.cached_bytes.max(status.fetched_bytes).min(status.bytes));
+        let was_loaded = state.load.has_begun() && loaded > (status.shards.len() as u64) << 21;
+        if !was_loaded || std::mem::replace(&mut state.is_reported, true) {
+            return None;
         }
+        let share = |bytes: u64| format!("{}%", bytes * 100 / (status.from_cache_bytes + status.fetched_bytes));
+        tracing::info!(
+            model = status.name,
+            bytes = loaded,
+            seconds = (status.seconds * 100.0).round() / 100.0,
+            rate = text::rate(status.fetched_bytes as f64 / status.seconds.max(0.001)),
+            from_cache = share(status.from_cache_bytes),
+            from_fleet = share(status.from_fleet_bytes),
+            from_bucket = share(status.from_bucket_bytes),
+            "model loaded"
+        );
+        Some(status)
     }
 
     async fn look_up(&self, loads: &Loads, index: usize) -> Option<Arc<Version>> {
@@ -265,7 +278,7 @@ impl Model {
 
     fn blob(&self, version: &Arc<Version>) -> Arc<Blob> {
         let blob = self.blocks.blob(version);
-        blob.set_meter(self.fetched.clone());
+        blob.set_meter(self.meter.clone());
         blob
     }
 

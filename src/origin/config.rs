@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::fleet::FleetConfig;
 use super::{Service, Source, Variables, cloud, hub, s3};
 
 /// Holds no secret, so it may be logged and handed to other processes.
@@ -27,6 +28,7 @@ pub struct StoreConfig {
     pub sse_kms_key_id: Option<String>,
     pub storage_class: Option<String>,
     pub part_size: Option<u64>,
+    pub fleet: Option<FleetConfig>,
 }
 
 impl StoreConfig {

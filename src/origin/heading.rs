@@ -2,8 +2,10 @@
 
 use std::ops::Range;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use futures::{StreamExt, TryStreamExt};
 use reqwest::Response;
+use weightfs_cache::{Algorithm, Digest};
 
 use super::http::{header, parse_time};
 use super::{Body, ErrorKind, Result, StoreError, Version};
@@ -63,6 +65,11 @@ impl Body {
     pub(super) fn of(response: Response, offset: u64, is_superseded: bool) -> Self {
         Self { offset, pieces: response.bytes_stream().err_into().boxed(), is_superseded }
     }
+}
+
+/// The digest of a list of parts ends in their count, so it is no base64 and gives `None`.
+pub(super) fn parse_digest(algorithm: Algorithm, base64: &str) -> Option<Digest> {
+    Digest::new(algorithm, BASE64_STANDARD.decode(base64).ok()?)
 }
 
 pub(super) fn range_header(range: &Range<u64>) -> String {

@@ -9,6 +9,11 @@ const MIB: f64 = (1 << 20) as f64;
 /// Bytes a second, until the first sample: 5 Gbit/s, which lies between the slowest and the fastest links of a cloud.
 /// Each sample can multiply it by four, or take a quarter off.
 const FIRST_GUESS: f64 = 625e6;
+/// All nodes of a fleet begin at once, and the members ask the bucket for all that any of them has asked for.
+const FIRST_GUESS_IN_A_FLEET: f64 = 125e6;
+/// The seconds of the link that are kept requested, at least. A chunk that is being read for another node comes late.
+const LEAST_AHEAD: f64 = 0.2;
+const LEAST_AHEAD_IN_A_FLEET: f64 = 0.4;
 const SAMPLE: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
@@ -23,6 +28,7 @@ pub struct Link {
 struct Estimates {
     /// Bytes a second that all connections together can carry.
     rate: f64,
+    least_ahead: f64,
     /// Seconds to the first byte, leaning to the lowest seen so that queues of our own making do not count.
     latency: Option<f64>,
     /// Seconds that one connection takes for a MiB.
@@ -37,6 +43,7 @@ impl Default for Estimates {
     fn default() -> Self {
         Self {
             rate: FIRST_GUESS,
+            least_ahead: LEAST_AHEAD,
             latency: None,
             pace: None,
             last_sample: 0.0,
@@ -48,6 +55,12 @@ impl Default for Estimates {
 }
 
 impl Link {
+    pub fn through_fleet() -> Self {
+        let estimates =
+            Estimates { rate: FIRST_GUESS_IN_A_FLEET, least_ahead: LEAST_AHEAD_IN_A_FLEET, ..Estimates::default() };
+        Self { estimates: Mutex::new(estimates), ..Self::default() }
+    }
+
     pub fn rate(&self) -> f64 {
         self.estimates.lock().rate
     }
@@ -66,7 +79,8 @@ impl Link {
     /// little enough that a reader's miss does not queue for long.
     pub fn window(&self) -> u64 {
         let estimates = self.estimates.lock();
-        (estimates.rate * (6.0 * estimates.latency.unwrap_or(0.03)).clamp(0.2, 2.0)).max(16.0 * MIB) as u64
+        let seconds = (6.0 * estimates.latency.unwrap_or(0.03)).clamp(estimates.least_ahead, 2.0);
+        (estimates.rate * seconds).max(16.0 * MIB) as u64
     }
 
     /// Says whether more is wanted than the window allows. Only then does a low rate say anything about the link.

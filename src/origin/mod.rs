@@ -6,6 +6,7 @@
 mod cloud;
 mod config;
 mod error;
+pub mod fleet;
 mod heading;
 pub mod http;
 mod hub;
@@ -26,14 +27,17 @@ mod write;
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::stream::BoxStream;
 use serde::{Deserialize, Serialize};
+use weightfs_cache::Digest;
 
 pub use config::StoreConfig;
 pub use error::{ErrorKind, Result, StoreError};
+use fleet::Member;
 pub use hub::{Commit, is_offline as is_hub_offline};
 pub use link::Link;
 pub use list::Access;
@@ -123,6 +127,14 @@ pub trait Origin: Send + Sync {
 
     /// Fails with [`ErrorKind::Changed`] rather than give bytes of another version.
     async fn get(&self, version: &Version, range: &Range<u64>) -> Result<Body>;
+
+    /// Like [`Self::get`], through a member of the fleet and for the newest version alone. What a member answers
+    /// teaches nothing about the store.
+    async fn get_through(&self, member: &Arc<Member>, version: &Version, range: &Range<u64>) -> Result<Body>;
+
+    /// Shows at the store itself that these credentials may read the version, retrying for up to `limit`. Gives the
+    /// store's digest of the whole object, if it has one.
+    async fn prove(&self, store: &Store, version: &Version, limit: Duration) -> Result<Option<Digest>>;
 
     /// Learns from a failure. Returns whether the next attempt will go somewhere else.
     fn adapt(&self, error: &StoreError) -> bool;

@@ -9,7 +9,9 @@ use std::time::Duration;
 use bytes::{Buf, Bytes};
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use tokio::time::Instant;
+use weightfs_cache::Digest;
 
+use super::list::PATIENCE;
 use super::retry::Backoff;
 use super::{Body, ErrorKind, Result, Store, StoreError, Version};
 
@@ -163,10 +165,26 @@ impl Store {
     /// Reads one byte, which shows that the version can still be had and that these credentials may read it.
     pub async fn probe(&self, version: &Version, limit: Duration) -> Result<()> {
         let read = || async { self.get(version, &(0..1)).await.map(drop) };
-        self.retry(limit, Duration::from_secs(3), read).await
+        self.retry(limit, PATIENCE, read).await
     }
 
-    async fn get(&self, version: &Version, range: &Range<u64>) -> Result<Body> {
+    /// Reads one byte and, meanwhile, asks for the object's digest. A store that refuses to tell has none to offer.
+    pub(super) async fn probe_with_digest<F: Future<Output = Result<Option<Digest>>>>(
+        &self,
+        version: &Version,
+        limit: Duration,
+        digest: impl Fn() -> F,
+    ) -> Result<Option<Digest>> {
+        let asking = self.retry(limit, PATIENCE, || self.timed(digest()));
+        let (probed, digest) = tokio::join!(self.probe(version, limit), asking);
+        probed?;
+        match digest {
+            Err(error) if matches!(error.kind, ErrorKind::Denied | ErrorKind::Rejected) => Ok(None),
+            outcome => outcome,
+        }
+    }
+
+    pub(super) async fn get(&self, version: &Version, range: &Range<u64>) -> Result<Body> {
         let asked = std::time::Instant::now();
         let outcome = self.timed(self.origin.get(version, range)).await;
         match &outcome {

@@ -8,6 +8,7 @@ use moka::policy::EvictionPolicy;
 use parking_lot::Mutex;
 
 use super::cloud::{Cloud, azure::Azure, gcs::Gcs};
+use super::fleet::Fleet;
 use super::hub::{CommitListeners, Hub};
 use super::s3::S3;
 use super::{Commit, ErrorKind, Link, Origin, Result, Service, StoreConfig, StoreError, Version, Writer};
@@ -21,6 +22,7 @@ pub struct Store {
     config: StoreConfig,
     pub(super) origin: Box<dyn Origin>,
     pub link: Link,
+    pub fleet: Option<Arc<Fleet>>,
     /// Versions that the store has said are no longer the newest, by path and tag.
     pub(super) superseded: moka::sync::Cache<(String, String), ()>,
     /// When each version was last asked for and was the newest.
@@ -48,10 +50,13 @@ impl Store {
     }
 
     pub(super) fn around(origin: Box<dyn Origin>, config: StoreConfig) -> Self {
+        let bucket_and_prefix = format!("{}/{}", config.source.bucket, config.source.prefix);
+        let fleet = config.fleet.clone().map(|fleet| Arc::new(Fleet::new(fleet, bucket_and_prefix)));
         Self {
             config,
             origin,
-            link: Link::default(),
+            link: if fleet.is_some() { Link::through_fleet() } else { Link::default() },
+            fleet,
             superseded: moka::sync::Cache::new(10_000),
             confirmed: moka::sync::Cache::builder().max_capacity(1000).eviction_policy(EvictionPolicy::lru()).build(),
             on_superseded: OnceLock::new(),

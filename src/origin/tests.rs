@@ -54,6 +54,14 @@ impl Origin for Scripted {
         Ok(Body { offset, pieces, is_superseded: false })
     }
 
+    async fn get_through(&self, _: &Arc<Member>, _: &Version, _: &Range<u64>) -> Result<Body> {
+        unreachable!("the store has no fleet")
+    }
+
+    async fn prove(&self, _: &Store, _: &Version, _: Duration) -> Result<Option<Digest>> {
+        unreachable!("the store has no fleet")
+    }
+
     fn adapt(&self, _: &StoreError) -> bool {
         false
     }

@@ -42,4 +42,6 @@ pub struct Conditions {
     /// Fewer than two are idle.
     pub are_processors_busy: bool,
     pub has_passthrough: bool,
+    /// Those that are worth asking.
+    pub fleet_members: u64,
 }

@@ -4,6 +4,8 @@
 mod action;
 mod drain;
 mod file;
+#[cfg(test)]
+mod fleet_simulation;
 mod limits;
 mod scheduler;
 mod table;
@@ -92,7 +94,7 @@ impl<P: Clone> Plan<P> {
             self.mend(now);
         }
         let room_for = |files: &Files<P>, id| self.tiers.room_for(&files[&id], now);
-        while let Some(flight) = self.scheduler.next(&mut self.files, self.conditions.window, now, room_for) {
+        while let Some(flight) = self.scheduler.next(&mut self.files, &self.conditions, now, room_for) {
             actions.push(Action::Fetch(flight));
         }
         if std::mem::take(&mut self.drain_has_news) {
@@ -322,6 +324,19 @@ impl<P: Clone> Plan<P> {
             };
             file.failure = Some(Failure { error, at: now, pause });
         });
+    }
+
+    /// Asks for all of a file whose copies have been thrown away.
+    pub fn fetch_again(&mut self, id: FileId) {
+        self.change(id, |file| {
+            file.is_mending = true;
+            for state in [Block::Lost, Block::Pushed] {
+                file.table.replace(&file.table.all(), state, Block::Absent);
+            }
+        });
+        if let Some(file) = self.files.get(&id) {
+            self.scheduler.want(Want { owner: id, file: id, blocks: file.table.all() }, Priority::Guess);
+        }
     }
 
     /// Call [`Self::observe`] first, for what the move has changed in the shared tiers.

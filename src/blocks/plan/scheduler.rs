@@ -8,14 +8,21 @@ use weightfs_cache::BLOCK_SIZE;
 
 use super::file::{File, Role};
 use super::table::Block;
-use super::{FileId, Files, Owner};
+use super::{Conditions, FileId, Files, Owner};
 use crate::origin::ErrorKind;
+use crate::origin::fleet::CHUNK_SIZE;
 
 const LARGEST_REQUEST: u64 = 32;
 /// Beyond this many blocks, the work that a request costs is small beside the work for its bytes.
 const LONG_REQUEST: u64 = 16;
 /// A waiting reader gets its blocks over as many connections as this makes.
 const READER_REQUEST: u64 = 2;
+/// Members of a fleet deal in whole chunks.
+const CHUNK: u64 = CHUNK_SIZE / BLOCK_SIZE;
+/// One window reaches this many members. With more, nodes that go in one order would all wait for the same few.
+const MEMBERS_IN_A_WINDOW: u64 = 64;
+/// Each node then picks at random among the next chunks, this many for each member.
+const SPREAD: u64 = 4;
 
 /// A reader that waits outranks all of these.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -46,6 +53,21 @@ pub struct Flight {
     share: u64,
     is_stalled: bool,
     pub is_for_reader: bool,
+    /// A reader waits for it, or is about to.
+    pub is_urgent: bool,
+}
+
+impl Flight {
+    fn new(file: FileId, blocks: Range<u64>) -> Self {
+        Self {
+            file,
+            share: blocks.end - blocks.start,
+            blocks,
+            is_stalled: false,
+            is_for_reader: false,
+            is_urgent: false,
+        }
+    }
 }
 
 pub struct Scheduler {
@@ -141,17 +163,21 @@ impl Scheduler {
         }
     }
 
-    /// `window` is in bytes. `room_for` says how many more blocks of a file there is a place for, or
+    /// `room_for` says how many more blocks of a file there is a place for, or
     /// `None` if the files after it have to wait too.
     pub fn next<P>(
         &mut self,
         files: &mut Files<P>,
-        window: u64,
+        conditions: &Conditions,
         now: Instant,
         room_for: impl Fn(&Files<P>, FileId) -> Option<u64>,
     ) -> Option<Flight> {
-        let flight =
-            self.next_for_reader(files, now).or_else(|| self.next_guess(files, window / BLOCK_SIZE, now, room_for))?;
+        let mut flight =
+            self.next_for_reader(files, now).or_else(|| self.next_guess(files, conditions, now, room_for))?;
+        if conditions.fleet_members > 0 && files[&flight.file].size > CHUNK_SIZE {
+            flight.blocks = missing_of_chunk(&files[&flight.file], flight.blocks.start);
+            flight.share = flight.blocks.end - flight.blocks.start;
+        }
         let length = flight.blocks.end - flight.blocks.start;
         self.flights += 1;
         self.flying_blocks += length;
@@ -178,23 +204,18 @@ impl Scheduler {
             }
             let run = file.table.first(&[Block::Absent, Block::Lost], &want.blocks)?;
             let blocks = run.start..run.end.min(run.start + READER_REQUEST);
-            Some(Flight {
-                file: want.file,
-                share: blocks.end - blocks.start,
-                blocks,
-                is_stalled: false,
-                is_for_reader: true,
-            })
+            Some(Flight { is_for_reader: true, is_urgent: true, ..Flight::new(want.file, blocks) })
         })
     }
 
     fn next_guess<P>(
         &mut self,
         files: &Files<P>,
-        window: u64,
+        conditions: &Conditions,
         now: Instant,
         room_for: impl Fn(&Files<P>, FileId) -> Option<u64>,
     ) -> Option<Flight> {
+        let window = conditions.window / BLOCK_SIZE;
         self.is_full = false;
         if self.next_start.is_some_and(|next| now < next) {
             return None;
@@ -217,12 +238,46 @@ impl Scheduler {
                 }
                 // A file that cannot take more is passed over, which spreads a fast link over several.
                 let room = room_for(files, id)?;
-                if room > 0 {
-                    return Some(self.carve(id, file, run, window, room));
+                if room == 0 {
+                    continue;
                 }
+                let is_urgent = priority == Priority::Urgent;
+                if conditions.fleet_members > MEMBERS_IN_A_WINDOW && !is_urgent {
+                    let picked = self.pick_ahead(files, conditions.fleet_members * SPREAD * CHUNK, now);
+                    if let Some(flight) = picked.filter(|flight| room_for(files, flight.file) == Some(u64::MAX)) {
+                        return Some(flight);
+                    }
+                }
+                return Some(Flight { is_urgent, ..self.carve(id, file, run, window, room) });
             }
         }
         None
+    }
+
+    /// A missing block at a random place among the first `span` that are wanted, if there is one from there on.
+    fn pick_ahead<P>(&self, files: &Files<P>, span: u64, now: Instant) -> Option<Flight> {
+        let mut stretches = Vec::new();
+        let mut total = 0;
+        for priority in [Priority::Near, Priority::Soon, Priority::Guess] {
+            for want in &self.wants[priority as usize] {
+                if total == span {
+                    break;
+                }
+                let is_steady = |file: &&File<P>| is_ready(file, now) && !file.needs_survey && !file.is_surveying;
+                let Some(file) = files.get(&want.file).filter(is_steady) else { continue };
+                let Some(run) = file.table.first(missing_states(file, priority), &want.blocks) else { continue };
+                let length = (want.blocks.end - run.start).min(span - total);
+                stretches.push((want.file, priority, run.start..run.start + length));
+                total += length;
+            }
+        }
+        let mut skipped = fastrand::u64(..total.max(1));
+        stretches.into_iter().find_map(|(id, priority, blocks)| {
+            let start = blocks.end.min(blocks.start + skipped);
+            skipped -= start - blocks.start;
+            let run = files[&id].table.first(missing_states(&files[&id], priority), &(start..blocks.end))?;
+            Some(Flight::new(id, run.start..run.start + 1))
+        })
     }
 
     /// Requests arrive side by side, so long ones would keep a reader waiting for the next block. They are for files
@@ -236,19 +291,22 @@ impl Scheduler {
         // Ending on an even block keeps the next request's writes aligned to huge pages.
         let end = if size > 1 { (run.start + size) & !1 } else { run.start + 1 };
         let blocks = run.start..end.min(run.end);
-        Flight {
-            file: id,
-            share: usual.min(blocks.end - blocks.start),
-            blocks,
-            is_stalled: false,
-            is_for_reader: false,
-        }
+        Flight { share: usual.min(blocks.end - blocks.start), ..Flight::new(id, blocks) }
     }
 
     fn backlog(&self) -> u64 {
         let wants = self.wants.iter().flat_map(|wants| wants.iter().take(64));
         wants.map(|want| want.blocks.end - want.blocks.start).sum::<u64>().max(self.flying_blocks)
     }
+}
+
+/// The missing blocks around a missing `block`, within its chunk. The member sends them all in any case.
+fn missing_of_chunk<P>(file: &File<P>, block: u64) -> Range<u64> {
+    let first = block - block % CHUNK;
+    let is_missing = |&block: &u64| matches!(file.table.get(block), Block::Absent | Block::Lost);
+    let before = (first..block).rev().take_while(is_missing).count() as u64;
+    let from_there = (block..file.table.all().end.min(first + CHUNK)).take_while(is_missing).count() as u64;
+    block - before..block + from_there
 }
 
 fn missing_states<P>(file: &File<P>, priority: Priority) -> &'static [Block] {

@@ -19,7 +19,7 @@ struct Bench {
 impl Bench {
     fn new(memory_spare: i64) -> Self {
         let (mut plan, now) = (Plan::new(Limits::new(64 << 20, 2, None, memory_spare > 0)), Instant::now());
-        plan.conditions = Conditions { window: 32 << 20, are_processors_busy: false, has_passthrough: true };
+        plan.conditions = Conditions { window: 32 << 20, has_passthrough: true, ..Conditions::default() };
         plan.tick(memory_spare, 0);
         for id in 0..3 {
             plan.add(id, BLOCKS * BLOCK_SIZE - id, now);

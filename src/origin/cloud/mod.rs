@@ -17,7 +17,9 @@ use futures::FutureExt;
 use object_store::client::{HttpClient, HttpConnector};
 use object_store::{ClientConfigKey, ClientOptions, RetryConfig};
 use reqwest::{Method, Response};
+use weightfs_cache::Digest;
 
+use super::fleet::Member;
 use super::heading::{Heading, bare_etag, quoted_etag, range_header};
 use super::http::{self, header};
 use super::renewal::Renewal;
@@ -62,6 +64,9 @@ pub(super) trait Dialect: Sized + Send + Sync + 'static {
     fn listing(prefix: &str, query: Query<'_>, with_versions: bool) -> Request;
 
     fn parse_listing(xml: &[u8]) -> Result<Listed>;
+
+    /// The whole object's, from the answer to a HEAD.
+    fn digest(head: &Response) -> Option<Digest>;
 
     fn writer<'a>(cloud: &'a Cloud<Self>, store: &'a Store) -> Box<dyn Writer + 'a>;
 }
@@ -130,11 +135,15 @@ impl<D: Dialect> Cloud<D> {
         }
     }
 
-    /// Fails unless the answer is a success.
-    async fn send(&self, request: Request) -> Result<Response> {
+    async fn signed(&self, request: Request) -> Result<reqwest::Request> {
         let mut request = request.build(&self.config)?;
         D::authorize(&self.config, self.credential().await?.as_ref(), &mut request)?;
-        let response = self.http.execute(request).await?;
+        Ok(request)
+    }
+
+    /// Fails unless the answer is a success.
+    async fn send(&self, request: Request) -> Result<Response> {
+        let response = self.http.execute(self.signed(request).await?).await?;
         if response.status().is_success() { Ok(response) } else { Err(request::failure(response, D::kind_of).await) }
     }
 
@@ -155,12 +164,18 @@ impl<D: Dialect> Cloud<D> {
         D::parse_listing(&response.bytes().await?)
     }
 
+    fn ranged(&self, version: &Version, range: &Range<u64>) -> Request {
+        let request = self.request(Method::GET, &version.path);
+        request.header("range", range_header(range)).header_if("if-match", quoted_etag(version))
+    }
+
+    async fn digest(&self, version: &Version) -> Result<Option<Digest>> {
+        let head = self.request(Method::HEAD, &version.path).header_if("if-match", quoted_etag(version));
+        Ok(D::digest(&self.send(head).await?))
+    }
+
     async fn get_exactly(&self, version: &Version, range: &Range<u64>, id: Option<String>) -> Result<Body> {
-        let request = self
-            .request(Method::GET, &version.path)
-            .header("range", range_header(range))
-            .header_if("if-match", quoted_etag(version))
-            .parameter_if(D::VERSION_ID.1, id.as_deref());
+        let request = self.ranged(version, range).parameter_if(D::VERSION_ID.1, id.as_deref());
         let response = self.send(request).await?;
         let offset = Heading::of(&response).check(version, range)?;
         self.version_ids.note(version, header(&response, D::VERSION_ID.0));
@@ -218,6 +233,16 @@ impl<D: Dialect> Origin for Cloud<D> {
 
     async fn get(&self, version: &Version, range: &Range<u64>) -> Result<Body> {
         self.version_ids.read(version, |id| self.get_exactly(version, range, id), self.find_version_id(version)).await
+    }
+
+    async fn get_through(&self, member: &Arc<Member>, version: &Version, range: &Range<u64>) -> Result<Body> {
+        let response = member.relay(self.signed(self.ranged(version, range)).await?).await?;
+        let offset = Heading::of(&response).check(version, range)?;
+        Ok(Body::of(response, offset, false))
+    }
+
+    async fn prove(&self, store: &Store, version: &Version, limit: Duration) -> Result<Option<Digest>> {
+        store.probe_with_digest(version, limit, || self.digest(version)).await
     }
 
     fn adapt(&self, error: &StoreError) -> bool {

@@ -11,6 +11,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::{ClientBuilder, Response, Url};
 
 use super::{ErrorKind, Result, StoreError};
+pub use trust::trusted_as_pem;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');

@@ -23,18 +23,29 @@ struct Verifier {
 /// Trusts the system's certificates and those of the bundle.
 pub(super) fn tls(ca_bundle: Option<&Path>) -> anyhow::Result<ClientConfig> {
     let provider = crypto::aws_lc_rs::default_provider();
-    let mut roots = RootCertStore::empty();
-    let mut bundle = Vec::new();
-    if let Some(path) = ca_bundle {
-        let pem = std::fs::read(path).with_context(|| format!("cannot read the CA bundle {path:?}"))?;
-        bundle = CertificateDer::pem_slice_iter(&pem).collect::<Result<_, _>>().unwrap_or_default();
-        let (usable, unusable) = roots.add_parsable_certificates(bundle.clone());
-        ensure!(usable > 0 && unusable == 0, "the CA bundle {path:?} must hold certificates in PEM form");
-    }
+    let (mut roots, bundle) = (RootCertStore::empty(), read_bundle(ca_bundle)?);
+    roots.add_parsable_certificates(bundle.clone());
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
     let verifier = Verifier { roots, bundle, algorithms: provider.signature_verification_algorithms };
     let builder = ClientConfig::builder_with_provider(provider.into()).with_safe_default_protocol_versions()?;
     Ok(builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier)).with_no_client_auth())
+}
+
+/// The same certificates, for another program.
+pub fn trusted_as_pem(ca_bundle: Option<&Path>) -> anyhow::Result<String> {
+    let all = [read_bundle(ca_bundle)?, rustls_native_certs::load_native_certs().certs].concat();
+    ensure!(!all.is_empty(), "this machine trusts no certificate; install ca-certificates, or give --ca-bundle");
+    let blocks: Vec<_> = all.iter().map(|certificate| pem::Pem::new("CERTIFICATE", certificate.to_vec())).collect();
+    Ok(pem::encode_many(&blocks))
+}
+
+fn read_bundle(path: Option<&Path>) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+    let Some(path) = path else { return Ok(Vec::new()) };
+    let pem = std::fs::read(path).with_context(|| format!("cannot read the CA bundle {path:?}"))?;
+    let bundle: Vec<_> = CertificateDer::pem_slice_iter(&pem).collect::<Result<_, _>>().unwrap_or_default();
+    let (usable, unusable) = RootCertStore::empty().add_parsable_certificates(bundle.clone());
+    ensure!(usable > 0 && unusable == 0, "the CA bundle {path:?} must hold certificates in PEM form");
+    Ok(bundle)
 }
 
 impl ServerCertVerifier for Verifier {

@@ -8,10 +8,11 @@ use std::time::{Duration, Instant};
 
 use futures::FutureExt;
 use parking_lot::Mutex;
-use reqwest::{Method, Response, Url};
+use reqwest::{Method, RequestBuilder, Response, Url};
 
 use super::names::Repository;
 use super::settings;
+use crate::origin::fleet::Member;
 use crate::origin::heading::range_header;
 use crate::origin::http::{self, header};
 use crate::origin::renewal::Renewal;
@@ -86,6 +87,43 @@ impl Client {
         Err(endless())
     }
 
+    /// Like [`Self::resolve`], through a member, which gives all nodes one answer for some minutes.
+    pub async fn resolve_through(&self, member: &Member, mut url: Url, content: &str) -> Result<Url> {
+        for _ in 0..MOST_REDIRECTS {
+            let response = self.relay(member, Method::HEAD, &url, None, content).await?;
+            match redirect_from(&url, &response)? {
+                Some(next) if self.is_on_hub(&next) => url = next,
+                next => return Ok(next.unwrap_or(url)),
+            }
+        }
+        Err(endless())
+    }
+
+    /// The storages' ETags are their own, so the member files the answer under this Hub's name for the `content`.
+    pub async fn relay(
+        &self,
+        member: &Member,
+        method: Method,
+        url: &Url,
+        range: Option<&Range<u64>>,
+        content: &str,
+    ) -> Result<Response> {
+        let token = if self.is_on_hub(url) { self.token.current().await? } else { None };
+        let request = self.request(method, url.clone(), range, token.as_deref());
+        member.relay(request.header("weightfs-content", format!("{} {content}", self.endpoint)).build()?).await
+    }
+
+    fn request(&self, method: Method, url: Url, range: Option<&Range<u64>>, token: Option<&str>) -> RequestBuilder {
+        let mut request = self.http.request(method, url).header("accept-encoding", "identity");
+        if let Some(token) = token {
+            request = request.bearer_auth(token);
+        }
+        if let Some(range) = range {
+            request = request.header("range", range_header(range));
+        }
+        request
+    }
+
     async fn send(
         &self,
         repository: &Repository,
@@ -103,14 +141,7 @@ impl Client {
             return Err(throttled(Some(wait)));
         }
         let token = if quota == Quota::Storage { None } else { self.token.current().await? };
-        let mut request = self.http.request(method, url).header("accept-encoding", "identity");
-        if let Some(token) = &token {
-            request = request.bearer_auth(token);
-        }
-        if let Some(range) = range {
-            request = request.header("range", range_header(range));
-        }
-        let response = request.send().await?;
+        let response = self.request(method, url, range, token.as_deref()).send().await?;
         if response.status().is_success() || redirect(&response)?.is_some() {
             return Ok(response);
         }
@@ -138,9 +169,13 @@ impl Client {
 }
 
 fn redirect(response: &Response) -> Result<Option<Url>> {
+    redirect_from(response.url(), response)
+}
+
+fn redirect_from(url: &Url, response: &Response) -> Result<Option<Url>> {
     let location = header(response, "location").filter(|_| response.status().is_redirection());
-    match location.and_then(|location| response.url().join(location).ok()) {
-        Some(next) if !may_follow(response.url(), &next) => {
+    match location.and_then(|location| url.join(location).ok()) {
+        Some(next) if !may_follow(url, &next) => {
             Err(StoreError::new(ErrorKind::Rejected, "the Hub redirects out of TLS, or to this machine's own link"))
         }
         next => Ok(next),

@@ -2,26 +2,45 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
-use reqwest::{Response, Url};
+use reqwest::{Method, Response, Url};
 
 use super::client::Client;
 use super::names::Repository;
+use crate::format::is_weights;
+use crate::origin::fleet::Member;
 use crate::origin::heading::Heading;
 use crate::origin::http::encode_path;
 use crate::origin::{Body, ErrorKind, Result, StoreError, Version};
 
 const SHA256_DIGITS: usize = 64;
+/// As long as the Hub itself lets the holder of a signed address read.
+const PROOF_HOLDS: Duration = Duration::from_secs(3600);
+/// Well within an address's life, since a member's refusal of an old one would be held against the member.
+const SHARED_LOCATION_HOLDS: Duration = Duration::from_secs(600);
 
 pub(super) struct Files {
     client: Arc<Client>,
     /// Where each file's bytes are, by its address on the Hub. A signed address lasts about an hour.
     locations: moka::future::Cache<Url, Url>,
+    /// The same, from members of the fleet. These prove no right, so reads from the Hub itself never use them.
+    shared_locations: moka::future::Cache<Url, Url>,
+    /// What the Hub has lately let us read: a repository's weights by its id, and other files by their addresses.
+    proven: moka::future::Cache<String, ()>,
 }
 
 impl Files {
     pub fn new(client: Arc<Client>) -> Self {
-        Self { client, locations: moka::future::Cache::new(4096) }
+        Self {
+            client,
+            locations: moka::future::Cache::new(4096),
+            shared_locations: moka::future::Cache::builder()
+                .max_capacity(4096)
+                .time_to_live(SHARED_LOCATION_HOLDS)
+                .build(),
+            proven: moka::future::Cache::builder().max_capacity(4096).time_to_live(PROOF_HOLDS).build(),
+        }
     }
 
     /// `path` is the version's in the repository.
@@ -43,15 +62,40 @@ impl Files {
             ErrorKind::NotFound => StoreError { kind: ErrorKind::Changed, ..error },
             _ => error,
         })?;
-        // The commit names the version. Each of the Hub's storages has ETags of its own, and mirrors send none.
-        let heading = Heading { etag: None, modified: None, ..Heading::of(&response) };
-        match heading.check(version, range) {
-            Ok(offset) if heading.size().is_some() => Ok(Body::of(response, offset, false)),
-            _ => {
-                self.locations.invalidate(&address).await;
-                Err(StoreError::new(ErrorKind::Transient, format!("the Hub sent something other than {path}")))
-            }
+        let body = body_of(response, path, version, range);
+        if body.is_err() {
+            self.locations.invalidate(&address).await;
         }
+        body
+    }
+
+    /// A file's header is read first, so all nodes ask the same member for its address.
+    pub async fn get_through(
+        &self,
+        member: &Member,
+        repository: &Repository,
+        path: &str,
+        version: &Version,
+        range: &Range<u64>,
+    ) -> Result<Body> {
+        let address = self.address(repository, path, version)?;
+        let resolve = self.client.resolve_through(member, address.clone(), &version.etag);
+        let location = self.shared_locations.try_get_with_by_ref(&address, resolve).await;
+        let location = location.map_err(|error| (*error).clone())?;
+        let response = self.client.relay(member, Method::GET, &location, Some(range), &version.etag).await?;
+        body_of(response, path, version, range)
+    }
+
+    /// The Hub grants a right to a whole repository, so one resolve proves it for all the weights.
+    pub async fn prove(&self, repository: &Repository, path: &str, version: &Version) -> Result<()> {
+        let address = self.address(repository, path, version)?;
+        let resolve = async {
+            self.locations.insert(address.clone(), self.client.resolve(repository, address.clone()).await?).await;
+            Ok(())
+        };
+        // A gated repository shows its card to anyone.
+        let scope = if is_weights(path) { repository.id.clone() } else { address.to_string() };
+        self.proven.try_get_with(scope, resolve).await.map_err(|error: Arc<StoreError>| (*error).clone())
     }
 
     /// Shows whether the file may be read, and spares its first read the resolve.
@@ -88,6 +132,15 @@ impl Files {
             self.locations.invalidate(address).await;
         }
         outcome
+    }
+}
+
+fn body_of(response: Response, path: &str, version: &Version, range: &Range<u64>) -> Result<Body> {
+    // The commit names the version. Each of the Hub's storages has ETags of its own, and mirrors send none.
+    let heading = Heading { etag: None, modified: None, ..Heading::of(&response) };
+    match heading.check(version, range) {
+        Ok(offset) if heading.size().is_some() => Ok(Body::of(response, offset, false)),
+        _ => Err(StoreError::new(ErrorKind::Transient, format!("the Hub sent something other than {path}"))),
     }
 }
 

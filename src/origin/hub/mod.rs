@@ -13,8 +13,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use weightfs_cache::{Algorithm, Digest};
 
-use super::list::CHECK_LIMIT;
+use super::fleet::Member;
+use super::list::{CHECK_LIMIT, PATIENCE};
 use super::{Access, Body, ErrorKind, Origin, Page, Query, Result, Store, StoreConfig, StoreError, Version, Writer};
 use client::Client;
 pub use commit::Commit;
@@ -58,6 +60,14 @@ impl Hub {
                 Err(StoreError { kind: ErrorKind::Credentials, ..error })
             }
             outcome => outcome.map(Some),
+        }
+    }
+
+    /// A version's repository, and its path there.
+    fn place_of(&self, version: &Version) -> Result<(Repository, String)> {
+        match names::locate(&self.config.key(&version.path)) {
+            Place::Inside(repository, path) => Ok((repository, path.to_owned())),
+            _ => Err(StoreError::new(ErrorKind::Changed, "the file is in no repository")),
         }
     }
 
@@ -122,10 +132,19 @@ impl Origin for Hub {
     }
 
     async fn get(&self, version: &Version, range: &Range<u64>) -> Result<Body> {
-        match names::locate(&self.config.key(&version.path)) {
-            Place::Inside(repository, path) => self.files.get(&repository, path, version, range).await,
-            _ => Err(StoreError::new(ErrorKind::Changed, "the file is in no repository")),
-        }
+        let (repository, path) = self.place_of(version)?;
+        self.files.get(&repository, &path, version, range).await
+    }
+
+    async fn get_through(&self, member: &Arc<Member>, version: &Version, range: &Range<u64>) -> Result<Body> {
+        let (repository, path) = self.place_of(version)?;
+        self.files.get_through(member, &repository, &path, version, range).await
+    }
+
+    async fn prove(&self, store: &Store, version: &Version, limit: Duration) -> Result<Option<Digest>> {
+        let (repository, path) = self.place_of(version)?;
+        store.retry(limit, PATIENCE, || self.files.prove(&repository, &path, version)).await?;
+        Ok(hex::decode(&version.etag).ok().and_then(|bytes| Digest::new(Algorithm::Sha256, bytes)))
     }
 
     fn adapt(&self, error: &StoreError) -> bool {

@@ -14,6 +14,7 @@ mod write;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use aws_credential_types::Credentials;
@@ -21,7 +22,9 @@ use aws_sdk_s3::Client;
 use aws_sdk_s3::config::Region;
 use aws_sdk_s3::types::RequestPayer;
 use parking_lot::RwLock;
+use weightfs_cache::Digest;
 
+use super::fleet::Member;
 use super::renewal::Renewal;
 use super::superseded::VersionIds;
 use super::{Access, Body, Origin, Page, Query, Result, Store, StoreConfig, StoreError, Version, Writer};
@@ -85,6 +88,14 @@ impl Origin for S3 {
 
     async fn get(&self, version: &Version, range: &Range<u64>) -> Result<Body> {
         self.get_current_or_older(version, range).await
+    }
+
+    async fn get_through(&self, member: &Arc<Member>, version: &Version, range: &Range<u64>) -> Result<Body> {
+        self.get_relayed(member, version, range).await
+    }
+
+    async fn prove(&self, store: &Store, version: &Version, limit: Duration) -> Result<Option<Digest>> {
+        store.probe_with_digest(version, limit, || self.digest(version)).await
     }
 
     fn adapt(&self, error: &StoreError) -> bool {

@@ -1,16 +1,19 @@
 //! One ranged read of one version, which may no longer be the newest.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use aws_sdk_s3::operation::get_object::GetObjectOutput;
 use aws_sdk_s3::operation::get_object::builders::GetObjectFluentBuilder;
-use aws_sdk_s3::types::EncodingType;
+use aws_sdk_s3::types::{ChecksumMode, ChecksumType, EncodingType};
 use futures::stream::{self, StreamExt};
+use weightfs_cache::{Algorithm, Digest};
 
 use super::{S3, list, request};
-use crate::origin::heading::{Heading, bare_etag, quoted_etag, range_header};
-use crate::origin::{Body, Result, StoreError, Version};
+use crate::origin::fleet::Member;
+use crate::origin::heading::{Heading, bare_etag, parse_digest, quoted_etag, range_header};
+use crate::origin::{Body, ErrorKind, Result, StoreError, Version};
 
 impl S3 {
     pub(super) async fn get_current_or_older(&self, version: &Version, range: &Range<u64>) -> Result<Body> {
@@ -19,10 +22,7 @@ impl S3 {
 
     async fn get_exactly(&self, version: &Version, range: &Range<u64>, id: Option<String>) -> Result<Body> {
         let condition = quoted_etag(version).filter(|_| !self.quirks.no_read_conditions.load(Ordering::Relaxed));
-        let request = request!(self, get_object)
-            .key(self.config.key(&version.path))
-            .range(range_header(range))
-            .set_version_id(id.clone());
+        let request = self.ranged(version, range).set_version_id(id.clone());
         let output = match get_as_stored(request.clone().set_if_match(condition.clone()), version).await {
             // A weak or oddly quoted ETag never matches itself. The answer is checked in any case.
             Err(error) if condition.is_some() && error.status == 412 => {
@@ -35,11 +35,46 @@ impl S3 {
         };
         let offset = heading(&output).check(version, range)?;
         self.version_ids.note(version, output.version_id());
-        let pieces = stream::try_unfold(output.body, async |mut body| {
-            let piece = body.try_next().await.map_err(|error| StoreError::broken(&error))?;
-            Ok(piece.map(|piece| (piece, body)))
-        });
-        Ok(Body { offset, pieces: pieces.boxed(), is_superseded: id.is_some() })
+        Ok(body_of(output, offset, id.is_some()))
+    }
+
+    pub(super) async fn get_relayed(
+        &self,
+        member: &Arc<Member>,
+        version: &Version,
+        range: &Range<u64>,
+    ) -> Result<Body> {
+        if self.quirks.no_read_conditions.load(Ordering::Relaxed) {
+            return Err(StoreError::new(
+                ErrorKind::Rejected,
+                "the store takes no If-Match, by which members file chunks",
+            ));
+        }
+        let (request, member) = (self.ranged(version, range).set_if_match(quoted_etag(version)), member.clone());
+        let output =
+            request.customize().mutate_request(move |request| request.add_extension(member.clone())).send().await?;
+        let offset = heading(&output).check(version, range)?;
+        Ok(body_of(output, offset, false))
+    }
+
+    pub(super) async fn digest(&self, version: &Version) -> Result<Option<Digest>> {
+        let request = request!(self, head_object).key(self.config.key(&version.path));
+        let head = request.checksum_mode(ChecksumMode::Enabled).send().await?;
+        if !list::version_of(&version.path, &head)?.same_content(version) {
+            return Err(StoreError::new(ErrorKind::Changed, "the object has been replaced"));
+        }
+        let offered = [
+            (Algorithm::Crc64Nvme, head.checksum_crc64_nvme()),
+            (Algorithm::Crc32c, head.checksum_crc32_c()),
+            (Algorithm::Crc32, head.checksum_crc32()),
+            (Algorithm::Sha256, head.checksum_sha256()),
+        ];
+        let digest = offered.into_iter().find_map(|(algorithm, text)| parse_digest(algorithm, text?));
+        Ok(digest.filter(|_| head.checksum_type() != Some(&ChecksumType::Composite)))
+    }
+
+    fn ranged(&self, version: &Version, range: &Range<u64>) -> GetObjectFluentBuilder {
+        request!(self, get_object).key(self.config.key(&version.path)).range(range_header(range))
     }
 
     async fn find_version_id(&self, version: &Version) -> Result<Option<String>> {
@@ -71,6 +106,14 @@ async fn get_as_stored(request: GetObjectFluentBuilder, version: &Version) -> Re
     };
     let zipped = request.customize().mutate_request(accept_gzip).send().await?;
     Ok(if has_the_size(&zipped) { zipped } else { plain })
+}
+
+fn body_of(output: GetObjectOutput, offset: u64, is_superseded: bool) -> Body {
+    let pieces = stream::try_unfold(output.body, async |mut body| {
+        let piece = body.try_next().await.map_err(|error| StoreError::broken(&error))?;
+        Ok(piece.map(|piece| (piece, body)))
+    });
+    Body { offset, pieces: pieces.boxed(), is_superseded }
 }
 
 fn heading(output: &GetObjectOutput) -> Heading<'_> {

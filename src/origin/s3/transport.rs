@@ -1,5 +1,6 @@
 //! The SDK's requests, over our own HTTP client.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use aws_sdk_s3::config::SharedHttpClient;
@@ -8,6 +9,7 @@ use aws_smithy_runtime_api::client::orchestrator::{HttpRequest, HttpResponse};
 use aws_smithy_runtime_api::client::result::ConnectorError;
 use aws_smithy_types::body::SdkBody;
 
+use crate::origin::fleet::Member;
 use crate::origin::http;
 
 #[derive(Clone, Debug)]
@@ -37,10 +39,13 @@ impl Transport {
         *request.headers_mut() = parts.headers;
         *request.body_mut() = Some(reqwest::Body::wrap(body));
         *request.timeout_mut() = self.timeout;
-        let response = self.client.execute(request).await.map_err(|error| match error.is_timeout() {
-            true => ConnectorError::timeout(error.without_url().into()),
-            false => ConnectorError::io(error.without_url().into()),
-        })?;
+        let response = match parts.extensions.get::<Arc<Member>>() {
+            Some(member) => member.relay(request).await.map_err(|error| ConnectorError::other(error.into(), None))?,
+            None => self.client.execute(request).await.map_err(|error| match error.is_timeout() {
+                true => ConnectorError::timeout(error.without_url().into()),
+                false => ConnectorError::io(error.without_url().into()),
+            })?,
+        };
         let response = ::http::Response::from(response).map(SdkBody::from_body_1_x);
         HttpResponse::try_from(response).map_err(|error| ConnectorError::other(error.into(), None))
     }

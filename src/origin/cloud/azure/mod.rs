@@ -9,8 +9,9 @@ use object_store::azure::{AzureAuthorizer, AzureCredential};
 use object_store::client::{HttpRequest, HttpRequestBody};
 use percent_encoding::percent_decode_str;
 use reqwest::header::HeaderValue;
-use reqwest::{Method, Url};
+use reqwest::{Method, Response, Url};
 use serde::Deserialize;
+use weightfs_cache::Digest;
 
 use super::request::parse_xml;
 use super::write::Writes;
@@ -158,6 +159,11 @@ impl Dialect for Azure {
             directories: blobs.blob_prefix.into_iter().map(|folder| folder.name.key()).collect(),
             next: next_marker,
         })
+    }
+
+    /// The MD5 of a blob that came in blocks is whatever its writer has said, and Azure does not check it.
+    fn digest(_: &Response) -> Option<Digest> {
+        None
     }
 
     fn writer<'a>(cloud: &'a Cloud<Self>, store: &'a Store) -> Box<dyn Writer + 'a> {

@@ -3,14 +3,15 @@
 mod credentials;
 mod write;
 
-use reqwest::Method;
 use reqwest::header::HeaderValue;
+use reqwest::{Method, Response};
 use serde::Deserialize;
+use weightfs_cache::{Algorithm, Digest};
 
 use super::request::parse_xml;
 use super::write::Writes;
 use super::{Cloud, Connector, Dialect, Listed, Request};
-use crate::origin::heading::bare_etag;
+use crate::origin::heading::{bare_etag, parse_digest};
 use crate::origin::http::parse_time;
 use crate::origin::{ErrorKind, Query, Result, Store, StoreConfig, StoreError, Variables, Version, Writer};
 pub(in crate::origin) use credentials::complete;
@@ -105,6 +106,12 @@ impl Dialect for Gcs {
                 .collect(),
             next: listing.next_continuation_token.filter(|_| listing.is_truncated),
         })
+    }
+
+    fn digest(head: &Response) -> Option<Digest> {
+        let lines = head.headers().get_all("x-goog-hash").iter().filter_map(|line| line.to_str().ok());
+        let crc = lines.flat_map(|line| line.split(',')).find_map(|hash| hash.trim().strip_prefix("crc32c="));
+        parse_digest(Algorithm::Crc32c, crc?)
     }
 
     fn writer<'a>(cloud: &'a Cloud<Self>, store: &'a Store) -> Box<dyn Writer + 'a> {

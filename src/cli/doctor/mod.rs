@@ -1,5 +1,7 @@
 //! `weightfs doctor`.
 
+mod fleet;
+
 use std::io::Write;
 use std::time::{Duration, Instant};
 
@@ -19,7 +21,7 @@ use crate::text::{join_path, printable, rate, size};
 const DISK_SAMPLE_MIB: usize = 128;
 const SLOW_DISK: f64 = 300e6;
 
-/// Check this machine, and a bucket if one is given
+/// Check this machine, and a bucket and a fleet if they are given
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  weightfs doctor\n  weightfs doctor s3://models/llama --cache /nvme/weightfs")]
 pub struct Arguments {
@@ -67,7 +69,11 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let is_usable = findings.iter().all(|finding| finding.verdict != Verdict::Failure);
     let cache = if is_usable { cache } else { CacheConfig { directory: scratch.path().to_owned(), limit: None } };
     findings.extend(or_failure("fuse", check_kernel(cache)));
-    findings.extend(target.into_iter().flat_map(|target| or_failure("bucket", run_async(check_bucket(target)))));
+    match (target, arguments.store.fleet.resolve()?) {
+        (Some(target), _) => findings.extend(or_failure("bucket", run_async(check_bucket(target)))),
+        (None, Some(config)) => findings.extend(run_async(fleet::check_alone(config))?),
+        (None, None) => {}
+    }
     if arguments.json {
         output::json(&findings)?;
     } else {
@@ -183,7 +189,7 @@ async fn check_bucket(target: Target) -> anyhow::Result<Vec<Finding>> {
             .await?
             .objects
             .into_iter()
-            .find(|object| object.size > 0),
+            .max_by_key(|object| object.size),
         (Access::Empty, None) => {
             findings.push(finding("bucket", Verdict::Warning, format!("{url} holds no objects; check the prefix")));
             None
@@ -197,9 +203,9 @@ async fn check_bucket(target: Target) -> anyhow::Result<Vec<Finding>> {
             None
         }
     };
-    if let Some(object) = sample.filter(|object| object.size > 0) {
+    if let Some(object) = sample.as_ref().filter(|object| object.size > 0) {
         let start = Instant::now();
-        findings.push(match store.probe(&object, limit).await {
+        findings.push(match store.probe(object, limit).await {
             Ok(()) => finding(
                 "bucket",
                 Verdict::Ok,
@@ -212,5 +218,6 @@ async fn check_bucket(target: Target) -> anyhow::Result<Vec<Finding>> {
             ),
         });
     }
+    findings.extend(fleet::check(&store, sample).await);
     Ok(findings)
 }

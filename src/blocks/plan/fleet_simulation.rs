@@ -1,0 +1,171 @@
+//! Many nodes that load one model through a fleet, in virtual time. Each has the real scheduler, link estimate and
+//! placement, and is a member too.
+//!
+//! Links are shared out evenly, and what a transfer cannot use is lost. A request that finds its chunk on the way
+//! from the bucket looks again every 500 ms, as nginx does.
+
+use std::net::SocketAddr;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use weightfs_cache::BLOCK_SIZE;
+
+use super::scheduler::Scheduler;
+use super::{Block, Conditions, File, Files, Flight, Limits, Priority, Want};
+use crate::origin::Link;
+use crate::origin::fleet::{CHUNK_SIZE, Placement};
+
+const STEP: Duration = Duration::from_millis(10);
+const LOCK_POLL: Duration = Duration::from_millis(500);
+const BUCKET_LATENCY: Duration = Duration::from_millis(30);
+/// All in bytes a second.
+const LINK: f64 = 1.25e9;
+const BUCKET_CONNECTION: f64 = 90e6;
+/// The bucket gives all members together as much as ten nodes could take.
+const BUCKET: f64 = 10.0 * LINK;
+const GB: u64 = 1_000_000_000;
+
+struct Transfer {
+    flight: Flight,
+    member: usize,
+    starts: Instant,
+    left: f64,
+}
+
+struct Node {
+    scheduler: Scheduler,
+    files: Files<()>,
+    link: Link,
+    transfers: Vec<Transfer>,
+    /// The shard that its loader is waiting for.
+    shard: u64,
+}
+
+struct Members {
+    placements: Vec<Placement>,
+    /// By shard and chunk, when its owner has it.
+    filled: Vec<Vec<Option<Instant>>>,
+    bucket_free_at: Instant,
+}
+
+impl Members {
+    fn request(&mut self, flight: Flight, now: Instant) -> Transfer {
+        let (shard, chunk) = (flight.file as usize, flight.blocks.start * BLOCK_SIZE / CHUNK_SIZE);
+        let starts = match self.filled[shard][chunk as usize] {
+            Some(filled) => {
+                let polls = filled.saturating_duration_since(now).div_duration_f64(LOCK_POLL).ceil();
+                now + LOCK_POLL.mul_f64(polls)
+            }
+            None => {
+                let time_at = |rate: f64| Duration::from_secs_f64(CHUNK_SIZE as f64 / rate);
+                self.bucket_free_at = self.bucket_free_at.max(now) + time_at(BUCKET);
+                let filled = self.bucket_free_at.max(now + time_at(BUCKET_CONNECTION)) + BUCKET_LATENCY;
+                *self.filled[shard][chunk as usize].insert(filled)
+            }
+        };
+        let member = self.placements[shard].member_for(chunk, |_| true).unwrap();
+        Transfer { flight, member, starts, left: CHUNK_SIZE as f64 }
+    }
+}
+
+impl Node {
+    fn new(shards: u64, shard_bytes: u64, now: Instant) -> Self {
+        let mut node = Self {
+            scheduler: Scheduler::new(Limits::new(1 << 30, 16, None, true).most_flights, None),
+            files: (0..shards).map(|shard| (shard, File::new(shard_bytes, now))).collect(),
+            link: Link::through_fleet(),
+            transfers: Vec::new(),
+            shard: 0,
+        };
+        (0..shards).for_each(|shard| node.want(shard, Priority::Guess));
+        node.want(0, Priority::Soon);
+        node
+    }
+
+    fn want(&mut self, file: u64, priority: Priority) {
+        self.scheduler.want(Want { owner: u64::MAX, file, blocks: self.files[&file].table.all() }, priority);
+    }
+
+    fn is_done(&self) -> bool {
+        self.shard == self.files.len() as u64
+    }
+
+    fn ask(&mut self, members: &mut Members, count: usize, now: Instant) {
+        // Like an open that waits for its whole shard.
+        while !self.is_done() && self.files[&self.shard].is_stored() {
+            self.shard += 1;
+            if !self.is_done() {
+                self.want(self.shard, Priority::Soon);
+            }
+        }
+        let conditions =
+            Conditions { window: self.link.window(), fleet_members: count as u64, ..Conditions::default() };
+        while let Some(flight) = self.scheduler.next(&mut self.files, &conditions, now, |_, _| Some(u64::MAX)) {
+            self.transfers.push(members.request(flight, now));
+        }
+        self.link.set_busy(self.scheduler.is_full);
+    }
+
+    /// `offers` are the bytes that each member can give one transfer in this step.
+    fn receive(&mut self, offers: &[f64], now: Instant) {
+        let offer =
+            |transfer: &Transfer| if transfer.starts <= now { offers[transfer.member].min(transfer.left) } else { 0.0 };
+        let offered: f64 = self.transfers.iter().map(offer).sum();
+        let taken = (LINK * STEP.as_secs_f64() / offered).min(1.0);
+        for transfer in &mut self.transfers {
+            transfer.left -= offer(transfer) * taken;
+        }
+        self.link.bytes.fetch_add((offered * taken) as u64, Ordering::Relaxed);
+        self.link.note_stride(None, now);
+        // The last packets of a transfer would otherwise shrink for ever.
+        for Transfer { flight, .. } in self.transfers.extract_if(.., |transfer| transfer.left < 4096.0) {
+            self.scheduler.end(&flight);
+            self.files.get_mut(&flight.file).unwrap().set(flight.blocks, Block::Stored);
+        }
+    }
+}
+
+/// Returns the share of its link that the slowest node has used.
+fn simulate(count: usize, shards: u64, shard_bytes: u64) -> f64 {
+    fastrand::seed(1);
+    let start = Instant::now();
+    let addresses: Vec<_> = (0..count).map(|number| SocketAddr::from(([10, 0, 0, 1], number as u16))).collect();
+    let mut members = Members {
+        placements: (0..shards).map(|shard| Placement::new(&shard.to_string(), shard_bytes, &addresses)).collect(),
+        filled: vec![vec![None; shard_bytes.div_ceil(CHUNK_SIZE) as usize]; shards as usize],
+        bucket_free_at: start,
+    };
+    let mut nodes: Vec<Node> = (0..count).map(|_| Node::new(shards, shard_bytes, start)).collect();
+    let mut now = start;
+    while !nodes.is_empty() {
+        let mut sending = vec![0.0; count];
+        for node in &mut nodes {
+            node.ask(&mut members, count, now);
+            for transfer in node.transfers.iter().filter(|transfer| transfer.starts <= now) {
+                sending[transfer.member] += 1.0;
+            }
+        }
+        let offers: Vec<f64> = sending.iter().map(|transfers| LINK * STEP.as_secs_f64() / transfers).collect();
+        nodes.iter_mut().for_each(|node| node.receive(&offers, now));
+        nodes.retain(|node| !node.is_done());
+        now += STEP;
+    }
+    let (bytes, seconds) = ((shards * shard_bytes) as f64, (now - start).as_secs_f64());
+    println!(
+        "{count} nodes load {:.0} GB in {seconds:.1} s, at {:.1}% of their links",
+        bytes / 1e9,
+        bytes / LINK / seconds * 100.0
+    );
+    bytes / LINK / seconds
+}
+
+#[test]
+fn two_hundred_nodes_do_not_crowd_the_same_members() {
+    assert!(simulate(200, 3, 5 * GB) >= 0.7);
+}
+
+#[test]
+#[ignore = "it takes minutes; .ci/release runs it"]
+fn a_thousand_nodes_load_140_gb_at_four_fifths_of_their_links() {
+    assert!(simulate(1000, 28, 5 * GB) >= 0.8);
+}

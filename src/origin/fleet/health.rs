@@ -1,0 +1,216 @@
+//! Which members are worth asking, and when to give up on one. Nothing here does I/O or reads a clock.
+
+use std::collections::{HashMap, HashSet};
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+const FIRST_REST: Duration = Duration::from_secs(5);
+const LONGEST_REST: Duration = Duration::from_secs(80);
+const FAULTS_BEFORE_A_REST: u32 = 2;
+/// When this many members fail while none has delivered, the fault is in the way to all of them. Finding that out
+/// for each of 1,000 in turn would take longer than the load.
+const FAILING_TOGETHER: usize = 6;
+const RECENT_DELIVERY: Duration = Duration::from_secs(1);
+
+/// A member that sends nothing may be waiting for the bucket, so it is first asked whether it is alive.
+const SILENCE_BEFORE_A_PING: Duration = Duration::from_millis(250);
+/// No chunk that comes within this time is slow.
+const SURELY_IN_TIME: Duration = Duration::from_secs(1);
+/// A member may take this many times as long as the bucket would. Leaving it costs the whole fleet a second read.
+const SLOWNESS: u32 = 4;
+/// For how long a trial of the bucket speaks for a member, and for how long against it.
+const TRIAL_ACQUITS: Duration = Duration::from_secs(30);
+const TRIAL_CONVICTS: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fault {
+    /// One request has failed, or was slow.
+    Request,
+    /// It does not answer a ping.
+    Gone,
+}
+
+#[derive(Default)]
+pub struct Health {
+    records: HashMap<SocketAddr, Record>,
+    /// Those that have failed since the last delivery of any.
+    failing: HashSet<SocketAddr>,
+    last_delivery: Option<Instant>,
+}
+
+#[derive(Default)]
+struct Record {
+    faults_in_a_row: u32,
+    rests_in_a_row: u32,
+    /// From then on it is pinged, and only an answer ends the rest.
+    rests_until: Option<Instant>,
+}
+
+impl Record {
+    fn rest(&mut self, now: Instant) {
+        self.rests_until = Some(now + (FIRST_REST * (1 << self.rests_in_a_row.min(8))).min(LONGEST_REST));
+        self.rests_in_a_row += 1;
+    }
+}
+
+impl Health {
+    /// New members start with a clean record.
+    pub fn set_members(&mut self, members: &[SocketAddr]) {
+        let mut old = std::mem::take(&mut self.records);
+        self.records = members.iter().map(|&member| (member, old.remove(&member).unwrap_or_default())).collect();
+    }
+
+    pub fn is_usable(&self, member: SocketAddr) -> bool {
+        self.records.get(&member).is_some_and(|record| record.rests_until.is_none())
+    }
+
+    pub fn usable_count(&self) -> usize {
+        self.records.values().filter(|record| record.rests_until.is_none()).count()
+    }
+
+    pub fn note_delivery(&mut self, member: SocketAddr, now: Instant) {
+        self.failing.clear();
+        self.last_delivery = Some(now);
+        if let Some(record) = self.records.get_mut(&member).filter(|record| record.rests_until.is_none()) {
+            *record = Record::default();
+        }
+    }
+
+    /// Returns whether the member is passed over from now on, and was not before.
+    pub fn note_fault(&mut self, member: SocketAddr, fault: Fault, now: Instant) -> bool {
+        let Some(record) = self.records.get_mut(&member).filter(|record| record.rests_until.is_none()) else {
+            return false;
+        };
+        record.faults_in_a_row += 1;
+        if fault == Fault::Gone || record.faults_in_a_row >= FAULTS_BEFORE_A_REST {
+            record.rest(now);
+        }
+        self.failing.insert(member);
+        let has_delivered = self.last_delivery.is_some_and(|moment| now < moment + RECENT_DELIVERY);
+        if self.failing.len() >= FAILING_TOGETHER && !has_delivered {
+            self.failing.clear();
+            for record in self.records.values_mut().filter(|record| record.rests_until.is_none()) {
+                record.rest(now);
+            }
+        }
+        !self.is_usable(member)
+    }
+
+    /// The members whose rest is over. Each begins another, which [`Self::note_answer`] ends.
+    pub fn take_rested(&mut self, now: Instant) -> Vec<SocketAddr> {
+        let mut rested = Vec::new();
+        for (&member, record) in &mut self.records {
+            if record.rests_until.is_some_and(|end| now >= end) {
+                record.rest(now);
+                rested.push(member);
+            }
+        }
+        rested
+    }
+
+    /// It is on probation: one more fault before a delivery, and it rests for longer.
+    pub fn note_answer(&mut self, member: SocketAddr) {
+        if let Some(record) = self.records.get_mut(&member).filter(|record| record.rests_until.is_some()) {
+            record.rests_until = None;
+            record.rests_in_a_row -= 1;
+        }
+    }
+}
+
+/// How long the bucket would take over a chunk, by a small read from it.
+#[derive(Clone, Copy)]
+pub struct Trial {
+    pub ended: Instant,
+    pub chunk_time: Duration,
+}
+
+/// How a request to a member has gone so far. The time that the caller takes over its bytes does not count.
+#[derive(Clone, Copy, Default)]
+pub struct Progress {
+    pub waited: Duration,
+    pub silent: Duration,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Verdict {
+    Wait,
+    TryTheBucket,
+    GiveUp,
+}
+
+impl Progress {
+    pub fn calls_for_a_ping(self) -> bool {
+        self.silent >= SILENCE_BEFORE_A_PING
+    }
+
+    /// A member cannot be faster than a bucket that it has to read, so it is judged against that and no fixed time.
+    pub fn judge(self, trial: Option<Trial>, now: Instant) -> Verdict {
+        if self.waited < SURELY_IN_TIME {
+            return Verdict::Wait;
+        }
+        let Some(trial) = trial else { return Verdict::TryTheBucket };
+        let (is_slow, age) = (self.waited > trial.chunk_time * SLOWNESS, now.saturating_duration_since(trial.ended));
+        match is_slow {
+            true if age < TRIAL_CONVICTS => Verdict::GiveUp,
+            false if age < TRIAL_ACQUITS => Verdict::Wait,
+            _ => Verdict::TryTheBucket,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    fn ring(count: u16) -> (Health, Vec<SocketAddr>) {
+        let members: Vec<_> = (0..count).map(|port| SocketAddr::from(([127, 0, 0, 1], port))).collect();
+        let mut health = Health::default();
+        health.set_members(&members);
+        (health, members)
+    }
+
+    #[test]
+    fn a_member_rests_after_two_faults_in_a_row_and_for_longer_each_time() {
+        let ((mut health, members), mut now) = (ring(2), Instant::now());
+        let member = members[0];
+        assert!(!health.note_fault(member, Fault::Request, now));
+        health.note_delivery(member, now);
+        assert!(!health.note_fault(member, Fault::Request, now));
+        for seconds in [5, 10, 20, 40, 80, 80] {
+            assert!(health.note_fault(member, Fault::Request, now));
+            assert!(health.take_rested(now + (seconds - 1) * SECOND).is_empty());
+            now += seconds * SECOND;
+            assert_eq!((health.take_rested(now), health.usable_count()), (vec![member], 1));
+            health.note_answer(member);
+        }
+    }
+
+    #[test]
+    fn many_failures_rest_the_whole_ring_unless_others_deliver() {
+        let ((mut health, members), now) = (ring(100), Instant::now());
+        health.note_delivery(members[99], now);
+        members[..10].iter().for_each(|&member| _ = health.note_fault(member, Fault::Gone, now));
+        assert_eq!(health.usable_count(), 90);
+        health.note_fault(members[10], Fault::Gone, now + 2 * SECOND);
+        assert_eq!(health.usable_count(), 0);
+        health.set_members(&[members[0], "127.0.0.2:1".parse().unwrap()]);
+        assert_eq!(health.usable_count(), 1);
+    }
+
+    #[test]
+    fn a_member_is_slow_only_beside_a_fresh_trial_of_the_bucket() {
+        let start = Instant::now();
+        let judge = |waited: u32, chunk_time: Option<u32>, age: u32| {
+            let trial = chunk_time.map(|seconds| Trial { ended: start, chunk_time: seconds * SECOND });
+            Progress { waited: waited * SECOND, silent: Duration::ZERO }.judge(trial, start + age * SECOND)
+        };
+        assert_eq!(judge(0, None, 0), Verdict::Wait);
+        assert_eq!(judge(2, None, 0), Verdict::TryTheBucket);
+        assert_eq!(judge(20, Some(10), 20), Verdict::Wait);
+        assert_eq!(judge(20, Some(10), 40), Verdict::TryTheBucket);
+        assert_eq!(judge(5, Some(1), 3), Verdict::TryTheBucket);
+        assert_eq!(judge(5, Some(1), 1), Verdict::GiveUp);
+    }
+}

@@ -1,0 +1,197 @@
+//! Reading through a fleet of nginx servers, so that many nodes read the bucket once. The servers store, evict and
+//! collapse requests. A node only chooses the one to ask, and goes to the bucket when that does not pay.
+
+mod config;
+mod health;
+mod member;
+pub mod nginx;
+mod placement;
+mod read;
+mod ring;
+mod visit;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use futures::StreamExt;
+use parking_lot::Mutex;
+
+use super::{Result, Version};
+use crate::status::FleetStatus;
+pub use config::FleetConfig;
+use health::{Fault, Health};
+pub use member::Member;
+pub use placement::CHUNK_SIZE;
+#[cfg(test)]
+pub use placement::Placement;
+pub use read::{FleetReader, Piece};
+use ring::Ring;
+
+/// How often names are looked up while the fleet is in use.
+const LOOKUP_HOLDS: Duration = Duration::from_secs(5);
+/// A list that is older than this is not used until the next one has come, or has failed to come in time.
+const LOOKUP_IS_STALE: Duration = Duration::from_secs(30);
+const LOOKUP_PATIENCE: Duration = Duration::from_secs(1);
+const PINGS_AT_ONCE: usize = 32;
+const WARNINGS_APART: Duration = Duration::from_secs(60);
+
+pub struct Fleet {
+    config: FleetConfig,
+    /// What makes a version's name the same on every node, whatever prefix each has mounted.
+    bucket_and_prefix: String,
+    state: Mutex<State>,
+    last_lookup: tokio::sync::Mutex<Option<Instant>>,
+    /// A copy of the count in `state`, since the plan asks at every event.
+    usable: AtomicUsize,
+    permits: read::Permits,
+    trials: visit::Trials,
+    pub bytes: AtomicU64,
+    pub faults: AtomicU64,
+    pub mismatches: AtomicU64,
+}
+
+struct State {
+    ring: Arc<Ring>,
+    health: Health,
+    last_trouble: Option<String>,
+    last_warning: Option<Instant>,
+}
+
+impl Fleet {
+    pub fn new(config: FleetConfig, bucket_and_prefix: String) -> Self {
+        let state =
+            State { ring: Arc::new(Ring::empty()), health: Health::default(), last_trouble: None, last_warning: None };
+        Self {
+            usable: AtomicUsize::new(config.members.len()),
+            config,
+            bucket_and_prefix,
+            state: Mutex::new(state),
+            last_lookup: Default::default(),
+            permits: read::Permits::new(),
+            trials: visit::Trials::default(),
+            bytes: AtomicU64::new(0),
+            faults: AtomicU64::new(0),
+            mismatches: AtomicU64::new(0),
+        }
+    }
+
+    /// Until the names have been looked up, each counts as one.
+    pub fn usable_members(&self) -> usize {
+        self.usable.load(Ordering::Relaxed)
+    }
+
+    pub fn status(&self) -> FleetStatus {
+        let state = self.state.lock();
+        FleetStatus {
+            members: state.ring.members.len() as u64,
+            usable_members: state.health.usable_count() as u64,
+            last_trouble: state.last_trouble.clone(),
+        }
+    }
+
+    /// Finds the members, and gives each with its answer to a ping.
+    pub async fn survey(&self) -> Vec<(Arc<Member>, Result<()>)> {
+        self.look_up().await;
+        let members = self.state.lock().ring.members.clone();
+        ping_all(members).await
+    }
+
+    /// Keeps the ring current. It is called for each read, so that an idle mount sends nothing.
+    async fn tend(self: &Arc<Self>) {
+        let mut last_lookup = self.last_lookup.lock().await;
+        let age = last_lookup.map_or(Duration::MAX, |moment| moment.elapsed());
+        if age < LOOKUP_HOLDS {
+            return;
+        }
+        *last_lookup = Some(Instant::now());
+        let fleet = self.clone();
+        let tending = tokio::spawn(async move {
+            fleet.look_up().await;
+            tokio::spawn(fleet.wake_rested());
+        });
+        if age >= LOOKUP_IS_STALE {
+            let _ = tokio::time::timeout(LOOKUP_PATIENCE, tending).await;
+        }
+    }
+
+    async fn look_up(&self) {
+        let ring = self.state.lock().ring.clone();
+        let ring = match ring.successor(&self.config, |trouble| self.warn(trouble)).await {
+            Ok(successor) => successor.map_or(ring, Arc::new),
+            Err(error) => {
+                self.warn(format!("{error:#}"));
+                Arc::new(Ring::empty())
+            }
+        };
+        self.change(|state| {
+            state.health.set_members(&ring.addresses());
+            state.ring = ring;
+        });
+    }
+
+    async fn wake_rested(self: Arc<Self>) {
+        let rested = self.change(|state| {
+            let rested = state.health.take_rested(Instant::now());
+            state.ring.members.iter().filter(|member| rested.contains(&member.address)).cloned().collect()
+        });
+        for (member, _) in ping_all(rested).await.iter().filter(|(_, answer)| answer.is_ok()) {
+            self.change(|state| state.health.note_answer(member.address));
+        }
+    }
+
+    /// The member to ask for a chunk, other than those that have been `tried`.
+    fn member_for(&self, version: &Version, chunk: u64, tried: &[SocketAddr]) -> Option<Arc<Member>> {
+        let ring = self.state.lock().ring.clone();
+        let name = format!("{}{} {}", self.bucket_and_prefix, version.path, version.etag);
+        let placement = ring.placement(name, version.size);
+        let state = self.state.lock();
+        let is_usable = |index: usize| {
+            let address = ring.members[index].address;
+            state.health.is_usable(address) && !tried.contains(&address)
+        };
+        placement.member_for(chunk, is_usable).map(|index| ring.members[index].clone())
+    }
+
+    fn is_usable(&self, member: &Member) -> bool {
+        self.state.lock().health.is_usable(member.address)
+    }
+
+    fn note_delivery(&self, member: &Member) {
+        self.state.lock().health.note_delivery(member.address, Instant::now());
+    }
+
+    fn note_fault(&self, member: &Member, fault: Fault, reason: &str) {
+        self.faults.fetch_add(1, Ordering::Relaxed);
+        tracing::debug!(member = %member.address, ?fault, "a read through the fleet failed: {reason}");
+        if self.change(|state| state.health.note_fault(member.address, fault, Instant::now())) {
+            self.warn(format!("{} is passed over: {reason}", member.address));
+        }
+    }
+
+    fn warn(&self, trouble: String) {
+        let mut state = self.state.lock();
+        if state.last_warning.is_none_or(|moment| moment.elapsed() >= WARNINGS_APART) {
+            state.last_warning = Some(Instant::now());
+            tracing::warn!("the fleet is in trouble, and the bucket stands in for it: {trouble}");
+        }
+        state.last_trouble = Some(trouble);
+    }
+
+    /// Keeps the count of usable members right, whatever `change` does.
+    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.state.lock();
+        let outcome = change(&mut state);
+        self.usable.store(state.health.usable_count(), Ordering::Relaxed);
+        outcome
+    }
+}
+
+async fn ping_all(members: Vec<Arc<Member>>) -> Vec<(Arc<Member>, Result<()>)> {
+    let pings = futures::stream::iter(members).map(|member| async move {
+        let answer = member.ping().await;
+        (member, answer)
+    });
+    pings.buffered(PINGS_AT_ONCE).collect().await
+}

@@ -1,0 +1,192 @@
+//! Reading a range chunk by chunk: from its owner, then from stand-ins, then from the bucket.
+
+use std::net::SocketAddr;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use bytes::{Buf, Bytes};
+use futures::stream::{self, BoxStream, StreamExt};
+use weightfs_cache::Digest;
+
+use super::visit::{Failure, Visit};
+use super::{CHUNK_SIZE, Fleet, Member};
+use crate::origin::{ErrorKind, RangeReader, Result, Store, StoreError, Version};
+
+/// A right that is withdrawn at the bucket lasts this long at the members.
+const PERMIT_HOLDS: Duration = Duration::from_secs(60);
+const PROOF_LIMIT: Duration = Duration::from_secs(10);
+const MOST_MEMBERS_TRIED: usize = 3;
+
+/// Shows that the bucket has lately let these credentials read a version. Members serve whoever asks.
+#[derive(Clone)]
+struct Permit {
+    /// The store's own, of the whole object.
+    digest: Option<Digest>,
+}
+
+pub(super) struct Permits(moka::future::Cache<(String, String), Permit>);
+
+impl Permits {
+    pub fn new() -> Self {
+        Self(moka::future::Cache::builder().max_capacity(10_000).time_to_live(PERMIT_HOLDS).build())
+    }
+}
+
+pub struct Piece {
+    pub bytes: Bytes,
+    pub is_from_fleet: bool,
+}
+
+/// Yields the bytes of a range in order. After an error that may pass, call again to go on.
+pub type FleetReader = BoxStream<'static, Result<Piece>>;
+
+/// Says whether the fleet's bytes of a version are welcome, given the digest that they must add up to.
+type Gate = Box<dyn Fn(Option<&Digest>) -> bool + Send + Sync>;
+
+struct Reading {
+    store: Arc<Store>,
+    version: Arc<Version>,
+    rest: Range<u64>,
+    is_urgent: bool,
+    gate: Gate,
+    source: Option<Source>,
+    /// For the present chunk.
+    tried: Vec<SocketAddr>,
+    needs_the_bucket: bool,
+}
+
+enum Source {
+    Member(Visit),
+    Bucket(RangeReader),
+}
+
+impl Store {
+    /// Like [`Self::read`], but through the fleet where there is one. `is_urgent` says that a reader is waiting.
+    pub fn read_through_fleet(
+        self: &Arc<Self>,
+        version: Arc<Version>,
+        range: Range<u64>,
+        is_urgent: bool,
+        gate: impl Fn(Option<&Digest>) -> bool + Send + Sync + 'static,
+    ) -> FleetReader {
+        let reading = Reading {
+            store: self.clone(),
+            version,
+            rest: range,
+            is_urgent,
+            gate: Box::new(gate),
+            source: None,
+            tried: Vec::new(),
+            needs_the_bucket: false,
+        };
+        // A stream keeps its place when a caller stops waiting for it.
+        stream::unfold(reading, async |mut reading| Some((reading.next().await.transpose()?, reading))).boxed()
+    }
+
+    /// Reads a version's first chunk through one member, and gives the digest that the store has for the version.
+    pub async fn try_member(self: &Arc<Self>, member: Arc<Member>, version: &Arc<Version>) -> Result<Option<Digest>> {
+        let digest = self.origin.prove(self, version, PROOF_LIMIT).await?;
+        let mut visit = Visit::new(self, version, member, 0, false);
+        while !visit.is_complete() {
+            visit.next().await.map_err(|failure| StoreError::new(ErrorKind::Transient, failure.reason))?;
+        }
+        Ok(digest)
+    }
+
+    /// `None` if the version must be read from the bucket, which will also give the reason if there is one.
+    async fn permit(&self, fleet: &Arc<Fleet>, version: &Version) -> Option<Permit> {
+        // A member knows versions by their ETags, and only the newest can be asked for by that.
+        if version.size <= CHUNK_SIZE || version.etag.is_empty() || self.is_superseded(version) {
+            return None;
+        }
+        fleet.tend().await;
+        if fleet.usable_members() == 0 {
+            return None;
+        }
+        let prove = async { self.origin.prove(self, version, PROOF_LIMIT).await.map(|digest| Permit { digest }) };
+        fleet.permits.0.try_get_with(version.identity(), prove).await.ok()
+    }
+}
+
+impl Reading {
+    async fn next(&mut self) -> Result<Option<Piece>> {
+        loop {
+            match &mut self.source {
+                None if self.rest.is_empty() => return Ok(None),
+                None => self.source = Some(self.choose().await),
+                Some(Source::Bucket(reader)) => match reader.next().await? {
+                    Some(bytes) => {
+                        self.rest.start += bytes.len() as u64;
+                        return Ok(Some(Piece { bytes, is_from_fleet: false }));
+                    }
+                    None => self.end_chunk(),
+                },
+                // The rest of a chunk that is not needed is not worth a connection.
+                Some(Source::Member(visit)) if visit.is_complete() || self.rest.is_empty() => self.end_chunk(),
+                Some(Source::Member(visit)) => {
+                    let (offset, member) = (visit.reached, visit.member.clone());
+                    match visit.next().await {
+                        Ok(bytes) => {
+                            if let Some(bytes) = self.accept(offset, bytes) {
+                                return Ok(Some(Piece { bytes, is_from_fleet: true }));
+                            }
+                        }
+                        Err(failure) => self.leave(&member, failure),
+                    }
+                }
+            }
+        }
+    }
+
+    async fn choose(&mut self) -> Source {
+        let from_the_bucket = |end: u64| Source::Bucket(self.store.read(self.version.clone(), self.rest.start..end));
+        let Some(fleet) = &self.store.fleet else { return from_the_bucket(self.rest.end) };
+        let permit = self.store.permit(fleet, &self.version).await;
+        if !permit.is_some_and(|permit| (self.gate)(permit.digest.as_ref())) {
+            return from_the_bucket(self.rest.end);
+        }
+        let chunk = self.rest.start / CHUNK_SIZE;
+        let may_try = !self.needs_the_bucket && self.tried.len() < MOST_MEMBERS_TRIED;
+        match may_try.then(|| fleet.member_for(&self.version, chunk, &self.tried)).flatten() {
+            Some(member) => {
+                Source::Member(Visit::new(&self.store, &self.version, member, self.rest.start, self.is_urgent))
+            }
+            None => from_the_bucket(self.rest.end.min((chunk + 1) * CHUNK_SIZE)),
+        }
+    }
+
+    /// The part of a member's bytes that is next in the range, if any is.
+    fn accept(&mut self, offset: u64, mut bytes: Bytes) -> Option<Bytes> {
+        let (link, length) = (&self.store.link, bytes.len() as u64);
+        link.bytes.fetch_add(length, Ordering::Relaxed);
+        self.fleet().bytes.fetch_add(length, Ordering::Relaxed);
+        if offset >> 20 != (offset + length) >> 20 {
+            // A member's pace says nothing of when a request to the bucket is slow.
+            link.note_stride(None, Instant::now());
+        }
+        bytes.advance((self.rest.start - offset).min(length) as usize);
+        bytes.truncate((self.rest.end - self.rest.start) as usize);
+        self.rest.start += bytes.len() as u64;
+        Some(bytes).filter(|bytes| !bytes.is_empty())
+    }
+
+    fn leave(&mut self, member: &Member, failure: Failure) {
+        self.source = None;
+        self.tried.push(member.address);
+        match failure.fault {
+            Some(fault) => self.fleet().note_fault(member, fault, &failure.reason),
+            None => self.needs_the_bucket = true,
+        }
+    }
+
+    fn end_chunk(&mut self) {
+        (self.source, self.needs_the_bucket) = (None, false);
+        self.tried.clear();
+    }
+
+    fn fleet(&self) -> &Fleet {
+        self.store.fleet.as_ref().expect("members are of a fleet")
+    }
+}

@@ -1,0 +1,201 @@
+//! Asking one member for one chunk, for as long as that is worth it.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures::future::{self, BoxFuture};
+use futures::stream::BoxStream;
+use futures::{FutureExt, StreamExt};
+use parking_lot::Mutex;
+
+use super::health::{Fault, Progress, Trial, Verdict};
+use super::{CHUNK_SIZE, Fleet, Member};
+use crate::origin::{Body, ErrorKind, Result, Store, StoreError, Version};
+
+const TICK: Duration = Duration::from_millis(125);
+/// While nginx reads a chunk for another node, it looks at our request only every 500 ms. A new one hits at once.
+const ASK_AGAIN_AFTER: Duration = Duration::from_millis(125);
+const TRIAL_SIZE: u64 = 256 << 10;
+const LONGEST_TRIAL: Duration = Duration::from_secs(10);
+
+/// Why a member has not delivered.
+pub(super) struct Failure {
+    /// `None` if no member would do better.
+    pub fault: Option<Fault>,
+    pub reason: String,
+}
+
+pub(super) struct Visit {
+    store: Arc<Store>,
+    fleet: Arc<Fleet>,
+    version: Arc<Version>,
+    pub member: Arc<Member>,
+    chunk: Range<u64>,
+    /// The offset of the next byte to come.
+    pub reached: u64,
+    stage: Stage,
+    may_ask_again: bool,
+    progress: Progress,
+    ping: Option<tokio::task::JoinHandle<Result<()>>>,
+}
+
+enum Stage {
+    Asking(Vec<BoxFuture<'static, Result<Body>>>),
+    Receiving(BoxStream<'static, Result<Bytes>>),
+}
+
+impl From<StoreError> for Failure {
+    fn from(error: StoreError) -> Self {
+        let is_the_members = matches!(error.kind, ErrorKind::Transient | ErrorKind::Changed);
+        Self { fault: is_the_members.then_some(Fault::Request), reason: error.message }
+    }
+}
+
+impl Visit {
+    /// Asks for the whole chunk that `offset` lies in, since the member files it under its range.
+    pub fn new(store: &Arc<Store>, version: &Arc<Version>, member: Arc<Member>, offset: u64, is_urgent: bool) -> Self {
+        let start = offset - offset % CHUNK_SIZE;
+        let mut visit = Self {
+            fleet: store.fleet.clone().expect("members are of a fleet"),
+            store: store.clone(),
+            version: version.clone(),
+            member,
+            chunk: start..version.size.min(start + CHUNK_SIZE),
+            reached: start,
+            stage: Stage::Asking(Vec::new()),
+            may_ask_again: is_urgent,
+            progress: Progress::default(),
+            ping: None,
+        };
+        visit.ask();
+        visit
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.reached == self.chunk.end
+    }
+
+    /// The next bytes of a chunk that is not complete.
+    pub async fn next(&mut self) -> std::result::Result<Bytes, Failure> {
+        loop {
+            let start = Instant::now();
+            let outcome = tokio::time::timeout(TICK, self.receive()).await;
+            self.progress.waited += start.elapsed();
+            match outcome {
+                Ok(bytes) => {
+                    let bytes = bytes?;
+                    self.progress.silent = Duration::ZERO;
+                    self.reached += bytes.len() as u64;
+                    if self.is_complete() {
+                        self.finish().await;
+                    } else {
+                        self.judge_pace()?;
+                    }
+                    return Ok(bytes);
+                }
+                Err(_) => {
+                    self.progress.silent += start.elapsed();
+                    self.judge_silence()?;
+                    self.judge_pace()?;
+                }
+            }
+        }
+    }
+
+    fn ask(&mut self) {
+        let Stage::Asking(requests) = &mut self.stage else { return };
+        let (store, version, member, chunk) =
+            (self.store.clone(), self.version.clone(), self.member.clone(), self.chunk.clone());
+        requests.push(async move { store.origin.get_through(&member, &version, &chunk).await }.boxed());
+    }
+
+    async fn receive(&mut self) -> Result<Bytes> {
+        let broken = |reason: &str| StoreError::new(ErrorKind::Transient, reason);
+        loop {
+            match &mut self.stage {
+                Stage::Asking(requests) => {
+                    let body = future::select_all(requests.iter_mut()).await.0?;
+                    if body.offset != self.chunk.start {
+                        return Err(broken("it sent another range"));
+                    }
+                    self.stage = Stage::Receiving(body.pieces);
+                }
+                Stage::Receiving(pieces) => {
+                    let mut bytes = pieces.next().await.ok_or_else(|| broken("its answer ended early"))??;
+                    bytes.truncate((self.chunk.end - self.reached) as usize);
+                    return Ok(bytes);
+                }
+            }
+        }
+    }
+
+    async fn finish(&mut self) {
+        self.fleet.note_delivery(&self.member);
+        // Reading to the body's end returns the connection to the pool.
+        if let Stage::Receiving(pieces) = &mut self.stage {
+            let _ = tokio::time::timeout(Duration::from_millis(20), pieces.next()).await;
+        }
+    }
+
+    fn judge_silence(&mut self) -> std::result::Result<(), Failure> {
+        if self.progress.waited >= ASK_AGAIN_AFTER && std::mem::take(&mut self.may_ask_again) {
+            self.ask();
+        }
+        let answer = self.ping.take_if(|ping| ping.is_finished()).and_then(FutureExt::now_or_never);
+        if let Some(Ok(Err(error))) = answer {
+            return Err(Failure { fault: Some(Fault::Gone), reason: error.message });
+        }
+        if !self.fleet.is_usable(&self.member) {
+            return Err(Failure { fault: Some(Fault::Request), reason: "it is silent".to_owned() });
+        }
+        if self.ping.is_none() && self.progress.calls_for_a_ping() {
+            let member = self.member.clone();
+            self.ping = Some(tokio::spawn(async move { member.ping().await }));
+        }
+        Ok(())
+    }
+
+    fn judge_pace(&self) -> std::result::Result<(), Failure> {
+        let latest = *self.fleet.trials.latest.lock();
+        match self.progress.judge(latest, Instant::now()) {
+            Verdict::Wait => {}
+            Verdict::TryTheBucket if self.fleet.trials.is_running.swap(true, Ordering::Relaxed) => {}
+            Verdict::TryTheBucket => {
+                tokio::spawn(try_the_bucket(self.store.clone(), self.fleet.clone(), self.version.clone()));
+            }
+            Verdict::GiveUp => {
+                return Err(Failure { fault: Some(Fault::Request), reason: "it is far slower than the bucket".into() });
+            }
+        }
+        Ok(())
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Trials {
+    latest: Mutex<Option<Trial>>,
+    is_running: AtomicBool,
+}
+
+/// A trial that fails counts as the longest, since a slow member is better than a bucket that does not answer.
+async fn try_the_bucket(store: Arc<Store>, fleet: Arc<Fleet>, version: Arc<Version>) {
+    let read = async {
+        let mut body = store.get(&version, &(0..TRIAL_SIZE)).await?;
+        let mut received = 0;
+        while let Some(piece) = body.pieces.next().await.filter(|_| received < TRIAL_SIZE) {
+            let length = piece?.len() as u64;
+            received += length;
+            store.link.bytes.fetch_add(length, Ordering::Relaxed);
+        }
+        Result::Ok(())
+    };
+    let start = Instant::now();
+    let has_succeeded = matches!(tokio::time::timeout(LONGEST_TRIAL, read).await, Ok(Ok(())));
+    let time = if has_succeeded { start.elapsed() } else { LONGEST_TRIAL };
+    let chunk_time = time * (CHUNK_SIZE / TRIAL_SIZE) as u32;
+    *fleet.trials.latest.lock() = Some(Trial { ended: Instant::now(), chunk_time });
+    fleet.trials.is_running.store(false, Ordering::Relaxed);
+}
