@@ -9,7 +9,7 @@ use clap::Args;
 use crate::config::{Audience, CacheConfig, MountConfig, Rights};
 use crate::daemon::mounts;
 use crate::intent;
-use crate::origin::fleet::FleetConfig;
+use crate::origin::fleet::{Certificates, FleetConfig};
 use crate::origin::{Service, Source, StoreConfig, Variables, is_hub_offline};
 
 const MIB: u64 = 1 << 20;
@@ -231,9 +231,18 @@ impl StoreOptions {
 }
 
 impl FleetOptions {
+    /// Refuses certificates that cannot be used, which later would only cost the fleet's help.
     pub fn resolve(&self) -> anyhow::Result<Option<FleetConfig>> {
-        let config = || FleetConfig::new(self.fleet.clone(), self.fleet_tls.as_deref()).context("check --fleet-tls");
-        (!self.fleet.is_empty()).then(config).transpose()
+        let config = self.as_given()?;
+        if let Some(folder) = config.as_ref().and_then(|config| config.tls.as_ref()) {
+            Certificates::check(folder).context("check --fleet-tls")?;
+        }
+        Ok(config)
+    }
+
+    pub fn as_given(&self) -> anyhow::Result<Option<FleetConfig>> {
+        let tls = self.fleet_tls.as_ref().map(std::path::absolute).transpose()?;
+        Ok((!self.fleet.is_empty()).then(|| FleetConfig { members: self.fleet.clone(), tls }))
     }
 }
 

@@ -17,6 +17,27 @@ cache:
   # Such as 500Gi. It is stored with the cache. Empty means the last one given, or else half of the room on that disk.
   size: ""
 
+# nginx servers through which all nodes read a bucket once. See docs/fleet.md.
+fleet:
+  enabled: false
+  # 0 means a member on every node. A fixed number suits a cluster that grows while it loads.
+  replicas: 0
+  # Where members run. Empty means the nodeSelector below.
+  nodeSelector: {}
+  # Each member's limit, on its node's ephemeral storage. Together they should hold the largest model. Empty means 20Gi.
+  cacheSize: ""
+  # The stores that members may read, beside the endpointUrl below. A * in a host stands for any names. Empty means
+  # those of AWS, GCS, Azure and the Hub. Volumes of any other store read it directly.
+  endpoints: []
+  # A Secret of yours with ca.crt, tls.crt and tls.key. Empty means one that the chart makes, and keeps on upgrades.
+  tlsSecret: ""
+  # Any stock nginx. Empty means nginx:1.28-alpine.
+  image: ""
+  # 0 means 7480.
+  port: 0
+  # Empty means requests of 100m and 64Mi.
+  resources: {}
+
 # For volumes that name none. Empty means AWS, and the region that the store names.
 endpointUrl: ""
 region: ""

@@ -79,7 +79,8 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     }
     let policy = Policy {
         cache: arguments.cache.resolve()?,
-        fleet: arguments.fleet.resolve()?,
+        // Running volumes need their driver, whatever has become of the fleet's certificates.
+        fleet: arguments.fleet.as_given()?,
         log,
         allowed: Allowed { endpoints: arguments.allow_endpoint, buckets: arguments.allow_bucket },
         lends_node_credentials: arguments.allow_node_credentials,

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 
 use crate::options::parse_mebibytes;
-use crate::origin::fleet::nginx::{Certificates, Endpoint, Settings};
+use crate::origin::fleet::Certificates;
+use crate::origin::fleet::nginx::{Endpoint, Settings};
 use crate::origin::http;
 
 /// A member that cannot hold this much would evict chunks before a second node asks for them.
@@ -66,7 +67,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     );
     let tls = arguments.tls.map(std::path::absolute).transpose()?;
     if let Some(folder) = &tls {
-        Certificates::read(folder)?.for_a_node()?;
+        Certificates::check(folder).context("check --tls")?;
     }
     let directory = std::path::absolute(&arguments.cache)?;
     let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&directory);

@@ -2,10 +2,13 @@
 
 import base64
 import datetime
+import http.client
 import json
 import os
 import random
+import re
 import shutil
+import ssl
 import subprocess
 import sys
 import threading
@@ -76,7 +79,7 @@ class Checks:
         keys |= {"Token": keys.pop("SessionToken"), "Expiration": f"{keys['Expiration']:%Y-%m-%dT%H:%M:%SZ}"}
         return Answer(200, json.dumps(keys).encode())
 
-    def helm(self, verb, tag):
+    def helm(self, verb, tag, **more):
         values = {
             "image": {"repository": "test.invalid/weightfs", "tag": tag, "pullPolicy": "Never"},
             "kubeletDirectory": str(self.cluster.kubelet_directory),
@@ -95,11 +98,11 @@ class Checks:
             ],
         }
         flags = [f"--kubeconfig={self.cluster.config}", "--namespace=kube-system", "--values=-"]
-        run("helm", verb, "weightfs", CHART, *flags, text=json.dumps(values))
+        run("helm", verb, "weightfs", CHART, *flags, text=json.dumps(values | more))
         self.await_chart()
 
-    def await_chart(self):
-        for part in ("driver", "keeper"):
+    def await_chart(self, parts=("driver", "keeper")):
+        for part in parts:
             self.cluster.kubectl(
                 "-n", "kube-system", "rollout", "status", f"daemonset/weightfs-{part}", "--timeout=120s"
             )
@@ -293,6 +296,36 @@ class Checks:
         self.cluster.kubectl("delete", "pod", "refused", "--timeout=60s")
         return "a pod whose volume is refused can be deleted, though kubelet restarted in the middle of a publish"
 
+    def fleet(self):
+        # The cluster has no DNS, and pods on the host's network get a copy of this file.
+        (hosts := self.work / "hosts").write_text("127.0.0.1 localhost\n192.0.2.1 weightfs-fleet.kube-system.svc\n")
+        run("mount", "--bind", hosts, "/etc/hosts")
+        self.cluster.import_image(Path(shutil.which("nginx")).parents[1] / "sbin/nginx", "test.invalid/nginx:1")
+        values, system = {"enabled": True, "image": "test.invalid/nginx:1"}, ["-n", "kube-system"]
+        certificates = []
+        for tag in ("1", "2"):
+            self.helm("upgrade", tag, fleet=values)
+            self.await_chart(["fleet"])
+            certificates.append(self.cluster.kubectl(*system, "get", "secret/weightfs-fleet", "-o=jsonpath={.data}"))
+        assert certificates[0] == certificates[1]
+        until("the Service", lambda: "192.0.2.1" in self.cluster.kubectl(*system, "get", "endpointslices"))
+
+        digest = self.model("fleet/weights", 64)
+        self.pod("fleet-first", self.inline("s3", prefix="fleet"), "/model/weights")
+        assert self.output("fleet-first") == digest
+        self.cluster.kubectl("delete", "pod", "fleet-first")
+        cache = ["weightfs", "cache", f"--cache={self.work}/cache"]
+        until("an empty cache", lambda: run(*cache, "prune") and "fleet/" not in run(*cache, "list"))
+        sent = self.store.bytes_sent()
+        self.pod("fleet-second", self.inline("s3", prefix="fleet"), "/model/weights")
+        assert self.output("fleet-second") == digest and self.store.bytes_sent() - sent < MIB
+        until("the load's line", lambda: self.cluster.logs("weightfs-driver").count('from_fleet="100%"') == 2)
+
+        stranger = http.client.HTTPSConnection("192.0.2.1:7480", context=ssl._create_unverified_context())
+        stranger.request("GET", "/", headers={"weightfs-ping": "1"})
+        assert stranger.getresponse().status == 400
+        return "with the fleet on, a pod whose node's cache was emptied reads no weights from the bucket"
+
     def restart_kubelet(self):
         self.cluster.kubelet.terminate()
         self.cluster.kubelet.wait()
@@ -304,7 +337,8 @@ class Checks:
 
     def no_mount_left(self):
         self.cluster.kubectl("delete", "pods", "--all", "--timeout=90s")
-        until("no mounts", lambda: "fuse.weightfs" not in Path("/proc/mounts").read_text())
+        ours = re.compile(rf"{re.escape(str(self.work))}\S* fuse\.weightfs")
+        until("no mounts", lambda: not ours.search(Path("/proc/mounts").read_text()))
         until("no credentials", lambda: not any(Path("/run/weightfs/volumes").iterdir()))
         until("no serving process", lambda: "weightfs serve" not in run("ps", "-eo", "args"))
         return "deleting the pods leaves no mount, process or credential behind"
@@ -318,7 +352,8 @@ def main():
         checks = Checks(work, sys.argv[2])
         steps = [checks.both_kinds_of_volume, checks.second_pod, checks.missing_right, checks.plain_reasons]
         steps += [checks.from_the_hub, checks.upgrades, checks.rotated_token, checks.pod_identity]
-        steps += [checks.edited_options, checks.refused_across_a_restart, checks.examples, checks.no_mount_left]
+        steps += [checks.edited_options, checks.refused_across_a_restart, checks.fleet]
+        steps += [checks.examples, checks.no_mount_left]
         chosen = sys.argv[3:]
         for step in [getattr(checks, name) for name in chosen] or steps:
             print("ok:", step(), flush=True)

@@ -83,6 +83,10 @@ class Site:
     def unmount(self):
         subprocess.run(["umount", "--lazy", self.path], stderr=subprocess.DEVNULL)
 
+    def refreshed(self):
+        self.weightfs("refresh", self.path)
+        return self
+
     def status(self):
         return json.loads(self.weightfs("status", self.path, "--json"))
 
@@ -95,9 +99,9 @@ class Site:
     def keys(self):
         return self.store.keys(self.prefix)
 
-    def second_node(self):
+    def second_node(self, name="second"):
         """Another machine: the same prefix, with a mount point and a cache of its own."""
-        (folder := self.path.parent / "second").mkdir()
+        (folder := self.path.parent / name).mkdir()
         other = Site(self.store, folder)
         other.prefix = self.prefix
         return other

@@ -12,6 +12,7 @@ from email.utils import formatdate
 from urllib.parse import parse_qsl, unquote
 from xml.sax.saxutils import escape
 
+import google_crc32c
 from mocks import Answer, Server, ranged
 
 TOKEN, ACCOUNT, SUBJECT = "ya29.never-log-this", "reader@test.invalid", "a workload's token"
@@ -140,6 +141,8 @@ class Gcs:
         if request.headers.get("if-match", found.etag) != found.etag:
             return error(412, "PreconditionFailed")
         headers = {"etag": found.etag, "x-goog-generation": found.generation}
+        if request.method == "HEAD":
+            headers["x-goog-hash"] = f"crc32c={base64.b64encode(google_crc32c.Checksum(found.data).digest()).decode()}"
         headers["last-modified"] = formatdate(found.time, usegmt=True)
         if found.headers.get("content-encoding") == "gzip" and "gzip" not in request.headers.get("accept-encoding", ""):
             return Answer(200, gzip.decompress(found.data), {**headers, "etag": f"W/{found.etag}"})

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import time
+import urllib.request
 
 import boto3
 import botocore.config
@@ -73,6 +74,7 @@ class Store:
             "MINIO_ROOT_PASSWORD": SECRET,
             "MINIO_UPDATE": "off",
             "MINIO_BROWSER": "off",
+            "MINIO_PROMETHEUS_AUTH_TYPE": "public",
         }
         self.start("minio", "server", "--address", f"127.0.0.1:{self.port}", "data", **settings)
 
@@ -115,6 +117,12 @@ class Store:
         policy = json.dumps({"Version": "2012-10-17", "Statement": statements})
         role = {"RoleArn": "arn:aws:iam::111122223333:role/test", "RoleSessionName": "test", "Policy": policy}
         return self.client("sts").assume_role(**role)["Credentials"]
+
+    def bytes_sent(self):
+        """By MinIO's own count."""
+        with urllib.request.urlopen(f"{self.url}/minio/metrics/v3/api/requests") as reply:
+            lines = reply.read().decode().splitlines()
+        return next(float(line.split()[-1]) for line in lines if line.startswith("minio_api_requests_traffic_sent"))
 
     def put(self, key, data):
         self.s3.put_object(Bucket="models", Key=key, Body=data)

@@ -58,6 +58,10 @@ spec:
             {{- if .Values.allowNodeCredentials }}
             - --allow-node-credentials
             {{- end }}
+            {{- if (.Values.fleet).enabled }}
+            - --fleet={{ .Release.Name }}-fleet.{{ .Release.Namespace }}.svc:{{ (include "weightfs.fleet" . | fromYaml).port }}
+            - --fleet-tls=/etc/weightfs-fleet
+            {{- end }}
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
@@ -100,6 +104,9 @@ spec:
             {{- if .Values.caBundle }}
             - {name: ca, mountPath: /etc/weightfs, readOnly: true}
             {{- end }}
+            {{- if (.Values.fleet).enabled }}
+            - {name: fleet-tls, mountPath: /etc/weightfs-fleet, readOnly: true}
+            {{- end }}
       volumes:
         - {name: pods, hostPath: {path: {{ print $kubelet "/pods" | quote }}, type: Directory}}
         - {name: plugin, hostPath: {path: {{ print $kubelet "/plugins/" .Values.driverName | quote }}, type: DirectoryOrCreate}}
@@ -109,4 +116,8 @@ spec:
         - {name: tmp, emptyDir: {}}
         {{- if .Values.caBundle }}
         - {name: ca, configMap: {name: {{ .Release.Name }}-ca}}
+        {{- end }}
+        {{- if (.Values.fleet).enabled }}
+        # Optional, so that a missing Secret costs the fleet's help and no volume its driver.
+        - {name: fleet-tls, secret: {secretName: {{ include "weightfs.fleetSecret" . }}, defaultMode: 0400, optional: true}}
         {{- end }}

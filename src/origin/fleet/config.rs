@@ -28,15 +28,6 @@ pub struct FleetConfig {
 pub struct Certificates([Vec<u8>; 3]);
 
 impl FleetConfig {
-    /// Refuses certificates that cannot be used, which later would only cost the fleet's help.
-    pub fn new(members: Vec<String>, tls: Option<&Path>) -> anyhow::Result<Self> {
-        let tls = tls.map(std::path::absolute).transpose()?;
-        if let Some(folder) = &tls {
-            Certificates::read(folder)?.for_a_node()?;
-        }
-        Ok(Self { members, tls })
-    }
-
     pub fn parse_member(text: &str) -> Result<String, String> {
         let is_name =
             |host: &str| !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
@@ -49,7 +40,11 @@ impl FleetConfig {
 }
 
 impl Certificates {
-    pub fn read(folder: &Path) -> anyhow::Result<Self> {
+    pub fn check(folder: &Path) -> anyhow::Result<()> {
+        Self::read(folder)?.for_a_node().map(drop)
+    }
+
+    pub(super) fn read(folder: &Path) -> anyhow::Result<Self> {
         let read = |name: &str| {
             let advice = || format!("cannot read {name} in {folder:?}, which must hold {}", TLS_FILES.join(", "));
             std::fs::read(folder.join(name)).with_context(advice)
@@ -59,7 +54,7 @@ impl Certificates {
     }
 
     /// It trusts the fleet's own authority and no other.
-    pub fn for_a_node(&self) -> anyhow::Result<ClientConfig> {
+    pub(super) fn for_a_node(&self) -> anyhow::Result<ClientConfig> {
         let [authority, certificate, key] = &self.0;
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(CertificateDer::pem_slice_iter(authority).flatten());

@@ -20,7 +20,7 @@ use parking_lot::Mutex;
 
 use super::{Result, Version};
 use crate::status::FleetStatus;
-pub use config::FleetConfig;
+pub use config::{Certificates, FleetConfig};
 use health::{Fault, Health};
 pub use member::Member;
 pub use placement::CHUNK_SIZE;

@@ -8,7 +8,6 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 
 use super::CHUNK_SIZE;
-pub use super::config::Certificates;
 use super::config::TLS_FILES;
 pub use endpoint::Endpoint;
 
