@@ -190,11 +190,8 @@ class Bench:
 
     def report(self, case: str, outcome: Outcome, base: tuple[str, float] | None = None) -> None:
         name, seconds = base or ("one download", self.downloads[self.bucket_mb])
-        print(
-            f"{case:12} {outcome.bucket_bytes:7.3f} x bytes {outcome.seconds:7.1f} s {outcome.seconds / seconds:5.2f} x",
-            f"{name} ({seconds:.1f} s), {outcome.faults} faults",
-            flush=True,
-        )
+        time_taken = f"{outcome.seconds:7.1f} s {outcome.seconds / seconds:5.2f} x {name} ({seconds:.1f} s)"
+        print(f"{case:12} {outcome.bucket_bytes:7.3f} x bytes {time_taken}, {outcome.faults} faults", flush=True)
 
     def run(self, case: str) -> None:
         bucket_mb, node_mb = self.args.bucket_mb, self.args.node_mb

@@ -50,7 +50,9 @@ pub(super) async fn fly(blocks: Arc<Blocks>, copies: Arc<Copies>, flight: Flight
         }
     }
     let Flying { blocks, copies, version, flight, rest } = flying;
+    let placement = blocks.store.fleet.as_ref().and_then(|fleet| fleet.placement(&version));
     let is_news = blocks.update(|plan, now| {
+        plan.set_placement(copies.id, placement);
         let earlier = plan.file(copies.id).failure.as_ref().map(|failure| failure.error.kind);
         plan.end_flight(&flight, &rest, error.clone(), now);
         error.as_ref().is_some_and(|error| earlier != Some(error.kind))

@@ -10,15 +10,19 @@ const MIB: f64 = (1 << 20) as f64;
 /// Each sample can multiply it by four, or take a quarter off.
 const FIRST_GUESS: f64 = 625e6;
 /// All nodes of a fleet begin at once, and the members ask the bucket for all that any of them has asked for.
-const FIRST_GUESS_IN_A_FLEET: f64 = 125e6;
+const FIRST_GUESS_IN_A_FLEET: f64 = 60e6;
 /// The seconds of the link that are kept requested, at least. A chunk that is being read for another node comes late.
 const LEAST_AHEAD: f64 = 0.2;
 const LEAST_AHEAD_IN_A_FLEET: f64 = 0.4;
+/// Busy members give each node a share that follows its window. If that followed the rate alone, a node that has
+/// fallen behind would stay there.
+const HEADROOM_IN_A_FLEET: f64 = 32.0 * MIB;
 const SAMPLE: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub struct Link {
     estimates: Mutex<Estimates>,
+    has_fleet: bool,
     pub bytes: AtomicU64,
     pub requests: AtomicU64,
     pub retries: AtomicU64,
@@ -28,7 +32,6 @@ pub struct Link {
 struct Estimates {
     /// Bytes a second that all connections together can carry.
     rate: f64,
-    least_ahead: f64,
     /// Seconds to the first byte, leaning to the lowest seen so that queues of our own making do not count.
     latency: Option<f64>,
     /// Seconds that one connection takes for a MiB.
@@ -43,7 +46,6 @@ impl Default for Estimates {
     fn default() -> Self {
         Self {
             rate: FIRST_GUESS,
-            least_ahead: LEAST_AHEAD,
             latency: None,
             pace: None,
             last_sample: 0.0,
@@ -57,8 +59,8 @@ impl Default for Estimates {
 impl Link {
     pub fn through_fleet() -> Self {
         let estimates =
-            Estimates { rate: FIRST_GUESS_IN_A_FLEET, least_ahead: LEAST_AHEAD_IN_A_FLEET, ..Estimates::default() };
-        Self { estimates: Mutex::new(estimates), ..Self::default() }
+            Estimates { rate: FIRST_GUESS_IN_A_FLEET, ..Estimates::default() };
+        Self { estimates: Mutex::new(estimates), has_fleet: true, ..Self::default() }
     }
 
     pub fn rate(&self) -> f64 {
@@ -79,8 +81,10 @@ impl Link {
     /// little enough that a reader's miss does not queue for long.
     pub fn window(&self) -> u64 {
         let estimates = self.estimates.lock();
-        let seconds = (6.0 * estimates.latency.unwrap_or(0.03)).clamp(estimates.least_ahead, 2.0);
-        (estimates.rate * seconds).max(16.0 * MIB) as u64
+        let (least_ahead, headroom) =
+            if self.has_fleet { (LEAST_AHEAD_IN_A_FLEET, HEADROOM_IN_A_FLEET) } else { (LEAST_AHEAD, 0.0) };
+        let seconds = (6.0 * estimates.latency.unwrap_or(0.03)).clamp(least_ahead, 2.0);
+        (estimates.rate * seconds + headroom).max(16.0 * MIB) as u64
     }
 
     /// Says whether more is wanted than the window allows. Only then does a low rate say anything about the link.

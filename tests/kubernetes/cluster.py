@@ -130,6 +130,8 @@ class Cluster:
         """Makes an image of a program and the libraries that it needs."""
         libraries = re.findall(r"(/\S+) \(0x", run("ldd", program))
         files = {path: Path(path).read_bytes() for path in [*libraries, "/etc/ssl/certs/ca-certificates.crt"]}
+        # A program of conda's finds its own libraries by a relative path, which does not lead there in the image.
+        files = {f"/usr/lib/{Path(path).name}" if "/../" in path else path: data for path, data in files.items()}
         layer = tar({**files, (entry := f"/usr/local/bin/{Path(program).name}"): Path(program).read_bytes()})
         architecture = run("dpkg", "--print-architecture").strip()
         rootfs = {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}"]}

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rangemap::RangeSet;
@@ -9,6 +10,7 @@ use weightfs_cache::BLOCK_SIZE;
 
 use super::table::{Block, Table};
 use crate::origin::StoreError;
+use crate::origin::fleet::Placement;
 
 /// A lasting interest in a file. Each is counted from `join` to `leave`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -89,6 +91,8 @@ pub struct File<P> {
     pub is_surveying: bool,
     pub is_discarding: bool,
     pub flights: u32,
+    /// Which member of the fleet has each chunk, as of its last flight.
+    pub placement: Option<Arc<Placement>>,
     pub memory_writes: u32,
     pub disk_writes: u32,
     pub failure: Option<Failure>,
@@ -126,6 +130,7 @@ impl<P> File<P> {
             is_surveying: false,
             is_discarding: false,
             flights: 0,
+            placement: None,
             memory_writes: 0,
             disk_writes: 0,
             failure: None,

@@ -1,10 +1,11 @@
 //! Many nodes that load one model through a fleet, in virtual time. Each has the real scheduler, link estimate and
 //! placement, and is a member too.
 //!
-//! Links are shared out evenly, and what a transfer cannot use is lost. A request that finds its chunk on the way
+//! Transfers share each link evenly, and take up what others leave of it, as TCP's do. A request that finds its chunk on the way
 //! from the bucket looks again every 500 ms, as nginx does.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
@@ -30,9 +31,35 @@ struct Transfer {
     member: usize,
     starts: Instant,
     left: f64,
+    demand: f64,
+}
+
+/// One direction of one node's link.
+#[derive(Clone, Copy)]
+struct Wire {
+    /// What one transfer may take in a step.
+    share: f64,
+    /// What all transfers would take in this step.
+    demand: f64,
+}
+
+impl Wire {
+    const CAPACITY: f64 = LINK * STEP.as_secs_f64();
+    const IDLE: Self = Self { share: Self::CAPACITY, demand: 0.0 };
+
+    /// The part of the demand that fits.
+    fn fit(self) -> f64 {
+        (Self::CAPACITY / self.demand).min(1.0)
+    }
+
+    fn adapt(&mut self) {
+        let share = self.share * (Self::CAPACITY / self.demand).min(2.0);
+        *self = Self { share: share.min(Self::CAPACITY), demand: 0.0 };
+    }
 }
 
 struct Node {
+    inbound: Wire,
     scheduler: Scheduler,
     files: Files<()>,
     link: Link,
@@ -42,7 +69,7 @@ struct Node {
 }
 
 struct Members {
-    placements: Vec<Placement>,
+    placements: Vec<Arc<Placement>>,
     /// By shard and chunk, when its owner has it.
     filled: Vec<Vec<Option<Instant>>>,
     bucket_free_at: Instant,
@@ -64,13 +91,14 @@ impl Members {
             }
         };
         let member = self.placements[shard].member_for(chunk, |_| true).unwrap();
-        Transfer { flight, member, starts, left: CHUNK_SIZE as f64 }
+        Transfer { flight, member, starts, left: CHUNK_SIZE as f64, demand: 0.0 }
     }
 }
 
 impl Node {
     fn new(shards: u64, shard_bytes: u64, now: Instant) -> Self {
         let mut node = Self {
+            inbound: Wire::IDLE,
             scheduler: Scheduler::new(Limits::new(1 << 30, 16, None, true).most_flights, None),
             files: (0..shards).map(|shard| (shard, File::new(shard_bytes, now))).collect(),
             link: Link::through_fleet(),
@@ -101,21 +129,30 @@ impl Node {
         let conditions =
             Conditions { window: self.link.window(), fleet_members: count as u64, ..Conditions::default() };
         while let Some(flight) = self.scheduler.next(&mut self.files, &conditions, now, |_, _| Some(u64::MAX)) {
+            let file = self.files.get_mut(&flight.file).unwrap();
+            file.placement.get_or_insert_with(|| members.placements[flight.file as usize].clone());
             self.transfers.push(members.request(flight, now));
         }
         self.link.set_busy(self.scheduler.is_full);
     }
 
-    /// `offers` are the bytes that each member can give one transfer in this step.
-    fn receive(&mut self, offers: &[f64], now: Instant) {
-        let offer =
-            |transfer: &Transfer| if transfer.starts <= now { offers[transfer.member].min(transfer.left) } else { 0.0 };
-        let offered: f64 = self.transfers.iter().map(offer).sum();
-        let taken = (LINK * STEP.as_secs_f64() / offered).min(1.0);
-        for transfer in &mut self.transfers {
-            transfer.left -= offer(transfer) * taken;
+    fn demand(&mut self, outbound: &mut [Wire], now: Instant) {
+        for transfer in self.transfers.iter_mut().filter(|transfer| transfer.starts <= now) {
+            transfer.demand = transfer.left.min(self.inbound.share).min(outbound[transfer.member].share);
+            self.inbound.demand += transfer.demand;
+            outbound[transfer.member].demand += transfer.demand;
         }
-        self.link.bytes.fetch_add((offered * taken) as u64, Ordering::Relaxed);
+    }
+
+    fn receive(&mut self, outbound: &[Wire], now: Instant) {
+        let mut received = 0.0;
+        for transfer in &mut self.transfers {
+            let bytes = transfer.demand * self.inbound.fit().min(outbound[transfer.member].fit());
+            transfer.left -= bytes;
+            received += bytes;
+        }
+        self.inbound.adapt();
+        self.link.bytes.fetch_add(received as u64, Ordering::Relaxed);
         self.link.note_stride(None, now);
         // The last packets of a transfer would otherwise shrink for ever.
         for Transfer { flight, .. } in self.transfers.extract_if(.., |transfer| transfer.left < 4096.0) {
@@ -131,24 +168,22 @@ fn simulate(count: usize, shards: u64, shard_bytes: u64) -> f64 {
     let start = Instant::now();
     let addresses: Vec<_> = (0..count).map(|number| SocketAddr::from(([10, 0, 0, 1], number as u16))).collect();
     let mut members = Members {
-        placements: (0..shards).map(|shard| Placement::new(&shard.to_string(), shard_bytes, &addresses)).collect(),
+        placements: (0..shards).map(|shard| Placement::new(&shard.to_string(), shard_bytes, &addresses).into()).collect(),
         filled: vec![vec![None; shard_bytes.div_ceil(CHUNK_SIZE) as usize]; shards as usize],
         bucket_free_at: start,
     };
     let mut nodes: Vec<Node> = (0..count).map(|_| Node::new(shards, shard_bytes, start)).collect();
-    let mut now = start;
+    let (mut now, mut outbound) = (start, vec![Wire::IDLE; count]);
     while !nodes.is_empty() {
-        let mut sending = vec![0.0; count];
         for node in &mut nodes {
             node.ask(&mut members, count, now);
-            for transfer in node.transfers.iter().filter(|transfer| transfer.starts <= now) {
-                sending[transfer.member] += 1.0;
-            }
+            node.demand(&mut outbound, now);
         }
-        let offers: Vec<f64> = sending.iter().map(|transfers| LINK * STEP.as_secs_f64() / transfers).collect();
-        nodes.iter_mut().for_each(|node| node.receive(&offers, now));
+        nodes.iter_mut().for_each(|node| node.receive(&outbound, now));
+        outbound.iter_mut().for_each(Wire::adapt);
         nodes.retain(|node| !node.is_done());
         now += STEP;
+        if (now - start).as_millis() % 1000 == 0 && !nodes.is_empty() { eprintln!("DBG {:?} nodes {} got {:.2} rate {:.2} flights {} idle {} shard {}", now - start, nodes.len(), nodes.iter().map(|n| n.link.bytes.load(Ordering::Relaxed) as f64).sum::<f64>() / nodes.len() as f64 / 1e9, nodes[0].link.rate()/1e9, nodes[0].transfers.len(), 0, nodes[0].shard); }
     }
     let (bytes, seconds) = ((shards * shard_bytes) as f64, (now - start).as_secs_f64());
     println!(
@@ -167,5 +202,5 @@ fn two_hundred_nodes_do_not_crowd_the_same_members() {
 #[test]
 #[ignore = "it takes minutes; .ci/release runs it"]
 fn a_thousand_nodes_load_140_gb_at_four_fifths_of_their_links() {
-    assert!(simulate(1000, 28, 5 * GB) >= 0.8);
+    assert!(simulate(1000, std::env::var("DBG").map_or(28, |s| s.parse().unwrap()), 5 * GB) >= 0.8);
 }

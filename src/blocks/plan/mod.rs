@@ -8,6 +8,7 @@ mod file;
 mod fleet_simulation;
 mod limits;
 mod scheduler;
+mod spread;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -15,11 +16,13 @@ mod tiers;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use weightfs_cache::BLOCK_SIZE;
 
 use crate::origin::StoreError;
+use crate::origin::fleet::Placement;
 pub use action::{Action, Move, Moved, Place};
 use drain::{Activity, Drain};
 pub use file::{Ending, File, Pushing, Role};
@@ -220,6 +223,10 @@ impl<P: Clone> Plan<P> {
 
     pub fn set_shared(&mut self, id: FileId, is_shared: bool) {
         self.change(id, |file| file.is_shared = is_shared);
+    }
+
+    pub fn set_placement(&mut self, id: FileId, placement: Option<Arc<Placement>>) {
+        self.change(id, |file| file.placement = placement);
     }
 
     pub fn set_streaming(&mut self, owner: Owner) {

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use weightfs_cache::BLOCK_SIZE;
 
 use super::file::{File, Role};
+use super::spread::{self, Spread, Stretch};
 use super::table::Block;
 use super::{Conditions, FileId, Files, Owner};
 use crate::origin::ErrorKind;
@@ -17,12 +18,8 @@ const LARGEST_REQUEST: u64 = 32;
 const LONG_REQUEST: u64 = 16;
 /// A waiting reader gets its blocks over as many connections as this makes.
 const READER_REQUEST: u64 = 2;
-/// Members of a fleet deal in whole chunks.
-const CHUNK: u64 = CHUNK_SIZE / BLOCK_SIZE;
-/// One window reaches this many members. With more, nodes that go in one order would all wait for the same few.
-const MEMBERS_IN_A_WINDOW: u64 = 64;
-/// Each node then picks at random among the next chunks, this many for each member.
-const SPREAD: u64 = 4;
+/// Bounds the work for each flight, where a loader wants thousands of scattered ranges.
+const MOST_STRETCHES: usize = 128;
 
 /// A reader that waits outranks all of these.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -55,6 +52,8 @@ pub struct Flight {
     pub is_for_reader: bool,
     /// A reader waits for it, or is about to.
     pub is_urgent: bool,
+    /// Its chunk's owner in the fleet, if that is known.
+    member: Option<usize>,
 }
 
 impl Flight {
@@ -66,6 +65,7 @@ impl Flight {
             is_stalled: false,
             is_for_reader: false,
             is_urgent: false,
+            member: None,
         }
     }
 }
@@ -81,6 +81,7 @@ pub struct Scheduler {
     flights: usize,
     flying_blocks: u64,
     window_used: u64,
+    spread: Spread,
     next_start: Option<Instant>,
     /// More is wanted than the window allows.
     pub is_full: bool,
@@ -96,6 +97,7 @@ impl Scheduler {
             flights: 0,
             flying_blocks: 0,
             window_used: 0,
+            spread: Spread::default(),
             next_start: None,
             is_full: false,
         }
@@ -157,6 +159,9 @@ impl Scheduler {
 
     pub fn end(&mut self, flight: &Flight) {
         self.flights -= 1;
+        if let Some(member) = flight.member {
+            self.spread.end(member);
+        }
         self.flying_blocks -= flight.blocks.end - flight.blocks.start;
         if !flight.is_stalled {
             self.window_used -= flight.share;
@@ -175,8 +180,12 @@ impl Scheduler {
         let mut flight =
             self.next_for_reader(files, now).or_else(|| self.next_guess(files, conditions, now, room_for))?;
         if conditions.fleet_members > 0 && files[&flight.file].size > CHUNK_SIZE {
-            flight.blocks = missing_of_chunk(&files[&flight.file], flight.blocks.start);
+            flight.blocks = spread::missing_of_chunk(&files[&flight.file], flight.blocks.start);
             flight.share = flight.blocks.end - flight.blocks.start;
+            flight.member = spread::owner(&files[&flight.file], flight.blocks.start);
+        }
+        if let Some(member) = flight.member {
+            self.spread.begin(member);
         }
         let length = flight.blocks.end - flight.blocks.start;
         self.flights += 1;
@@ -242,11 +251,12 @@ impl Scheduler {
                     continue;
                 }
                 let is_urgent = priority == Priority::Urgent;
-                if conditions.fleet_members > MEMBERS_IN_A_WINDOW && !is_urgent {
-                    let picked = self.pick_ahead(files, conditions.fleet_members * SPREAD * CHUNK, now);
-                    if let Some(flight) = picked.filter(|flight| room_for(files, flight.file) == Some(u64::MAX)) {
-                        return Some(flight);
-                    }
+                if let Some(span) = Spread::span(conditions.fleet_members).filter(|_| !is_urgent)
+                    && let usual = self.flights as u64 / conditions.fleet_members
+                    && let Some((id, block)) = self.spread.pick(files, &self.stretches(files, span, now), usual)
+                    && room_for(files, id) == Some(u64::MAX)
+                {
+                    return Some(Flight::new(id, block..block + 1));
                 }
                 return Some(Flight { is_urgent, ..self.carve(id, file, run, window, room) });
             }
@@ -254,30 +264,33 @@ impl Scheduler {
         None
     }
 
-    /// A missing block at a random place among the first `span` that are wanted, if there is one from there on.
-    fn pick_ahead<P>(&self, files: &Files<P>, span: u64, now: Instant) -> Option<Flight> {
-        let mut stretches = Vec::new();
-        let mut total = 0;
+    /// The first `span` blocks that are wanted, short of the urgent ones, from the first missing one on.
+    fn stretches<P>(&self, files: &Files<P>, mut span: u64, now: Instant) -> Vec<Stretch> {
+        let mut stretches: Vec<Stretch> = Vec::new();
         for priority in [Priority::Near, Priority::Soon, Priority::Guess] {
             for want in &self.wants[priority as usize] {
-                if total == span {
-                    break;
-                }
                 let is_steady = |file: &&File<P>| is_ready(file, now) && !file.needs_survey && !file.is_surveying;
                 let Some(file) = files.get(&want.file).filter(is_steady) else { continue };
-                let Some(run) = file.table.first(missing_states(file, priority), &want.blocks) else { continue };
-                let length = (want.blocks.end - run.start).min(span - total);
-                stretches.push((want.file, priority, run.start..run.start + length));
-                total += length;
+                let is_covered = |known: &Stretch| known.file == want.file && known.blocks.end == want.blocks.end;
+                if stretches.iter().any(is_covered) {
+                    continue;
+                }
+                // What has arrived of later wants still counts, so that the span does not leave the first one behind.
+                let missing_states = missing_states(file, priority);
+                let start = match file.table.first(missing_states, &want.blocks) {
+                    _ if !stretches.is_empty() => want.blocks.start,
+                    Some(run) => run.start,
+                    None => continue,
+                };
+                let blocks = start..want.blocks.end.min(start + span);
+                span -= blocks.end - blocks.start;
+                stretches.push(Stretch { file: want.file, blocks, missing_states });
+                if span == 0 || stretches.len() == MOST_STRETCHES {
+                    return stretches;
+                }
             }
         }
-        let mut skipped = fastrand::u64(..total.max(1));
-        stretches.into_iter().find_map(|(id, priority, blocks)| {
-            let start = blocks.end.min(blocks.start + skipped);
-            skipped -= start - blocks.start;
-            let run = files[&id].table.first(missing_states(&files[&id], priority), &(start..blocks.end))?;
-            Some(Flight::new(id, run.start..run.start + 1))
-        })
+        stretches
     }
 
     /// Requests arrive side by side, so long ones would keep a reader waiting for the next block. They are for files
@@ -298,15 +311,6 @@ impl Scheduler {
         let wants = self.wants.iter().flat_map(|wants| wants.iter().take(64));
         wants.map(|want| want.blocks.end - want.blocks.start).sum::<u64>().max(self.flying_blocks)
     }
-}
-
-/// The missing blocks around a missing `block`, within its chunk. The member sends them all in any case.
-fn missing_of_chunk<P>(file: &File<P>, block: u64) -> Range<u64> {
-    let first = block - block % CHUNK;
-    let is_missing = |&block: &u64| matches!(file.table.get(block), Block::Absent | Block::Lost);
-    let before = (first..block).rev().take_while(is_missing).count() as u64;
-    let from_there = (block..file.table.all().end.min(first + CHUNK)).take_while(is_missing).count() as u64;
-    block - before..block + from_there
 }
 
 fn missing_states<P>(file: &File<P>, priority: Priority) -> &'static [Block] {

@@ -23,9 +23,7 @@ use crate::status::FleetStatus;
 pub use config::{Certificates, FleetConfig};
 use health::{Fault, Health};
 pub use member::Member;
-pub use placement::CHUNK_SIZE;
-#[cfg(test)]
-pub use placement::Placement;
+pub use placement::{CHUNK_SIZE, Placement};
 pub use read::{FleetReader, Piece};
 use ring::Ring;
 
@@ -39,7 +37,7 @@ const WARNINGS_APART: Duration = Duration::from_secs(60);
 
 pub struct Fleet {
     config: FleetConfig,
-    /// What makes a version's name the same on every node, whatever prefix each has mounted.
+    /// What makes a file's name the same on every node, whatever prefix each has mounted.
     bucket_and_prefix: String,
     state: Mutex<State>,
     last_lookup: tokio::sync::Mutex<Option<Instant>>,
@@ -89,6 +87,12 @@ impl Fleet {
             usable_members: state.health.usable_count() as u64,
             last_trouble: state.last_trouble.clone(),
         }
+    }
+
+    /// `None` for a file that is too small to go through the fleet.
+    pub fn placement(&self, version: &Version) -> Option<Arc<Placement>> {
+        let ring = self.state.lock().ring.clone();
+        (version.size > CHUNK_SIZE).then(|| ring.placement(self.name_of(version), version.size))
     }
 
     /// Finds the members, and gives each with its answer to a ping.
@@ -144,14 +148,17 @@ impl Fleet {
     /// The member to ask for a chunk, other than those that have been `tried`.
     fn member_for(&self, version: &Version, chunk: u64, tried: &[SocketAddr]) -> Option<Arc<Member>> {
         let ring = self.state.lock().ring.clone();
-        let name = format!("{}{} {}", self.bucket_and_prefix, version.path, version.etag);
-        let placement = ring.placement(name, version.size);
+        let placement = ring.placement(self.name_of(version), version.size);
         let state = self.state.lock();
         let is_usable = |index: usize| {
             let address = ring.members[index].address;
             state.health.is_usable(address) && !tried.contains(&address)
         };
         placement.member_for(chunk, is_usable).map(|index| ring.members[index].clone())
+    }
+
+    fn name_of(&self, version: &Version) -> String {
+        format!("{}{}", self.bucket_and_prefix, version.path)
     }
 
     fn is_usable(&self, member: &Member) -> bool {

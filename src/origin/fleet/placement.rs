@@ -9,9 +9,9 @@ use twox_hash::XxHash3_64;
 /// Members keep a version's bytes in aligned pieces of this size.
 pub const CHUNK_SIZE: u64 = 4 << 20;
 
-/// One version's chunks, shared out over a list of members.
+/// One file's chunks, shared out over a list of members.
 pub struct Placement {
-    /// For each member, a number that differs from version to version.
+    /// For each member, a number that differs from file to file.
     seeds: Vec<u64>,
     /// For each chunk, its member's place in the list.
     owners: Vec<u32>,
@@ -22,10 +22,8 @@ impl Placement {
     /// would give the busiest of 1,000 members half as much again, and every node waits for that one.
     pub fn new(name: &str, size: u64, members: &[SocketAddr]) -> Self {
         const FREE: u32 = u32::MAX;
-        let seed_of = |member: &SocketAddr| XxHash3_64::oneshot(format!("{member} {name}").as_bytes());
-        let seeds: Vec<u64> = members.iter().map(seed_of).collect();
-        let mut turns: Vec<usize> = (0..members.len()).collect();
-        turns.sort_by_key(|&member| seeds[member]);
+        let seeds: Vec<u64> = members.iter().map(|member| seed(member, name)).collect();
+        let turns = turns(name, members);
         let chunks = size.div_ceil(CHUNK_SIZE);
         let (mut owners, mut choices_made) = (vec![FREE; chunks as usize], vec![0; members.len()]);
         for &member in turns.iter().cycle().take(chunks as usize) {
@@ -51,6 +49,22 @@ impl Placement {
         others.sort_by_cached_key(|&member| Reverse(hash(!self.seeds[member], chunk)));
         others.into_iter().find(|&member| is_usable(member))
     }
+}
+
+/// The order in which members choose. The first ones get a chunk more, so shards whose names differ only in their
+/// numbers start at points of one circle that lie far apart. By chance alone, some member would often be first.
+fn turns(name: &str, members: &[SocketAddr]) -> Vec<usize> {
+    const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
+    let numbers = name.split(|c: char| !c.is_ascii_digit()).filter_map(|digits| digits.parse::<u64>().ok());
+    let start = numbers.fold(0, u64::wrapping_add).wrapping_mul(GOLDEN_RATIO);
+    let family = name.replace(|c: char| c.is_ascii_digit(), "");
+    let mut turns: Vec<usize> = (0..members.len()).collect();
+    turns.sort_by_cached_key(|&member| seed(&members[member], &family).wrapping_sub(start));
+    turns
+}
+
+fn seed(member: &SocketAddr, name: &str) -> u64 {
+    XxHash3_64::oneshot(format!("{member} {name}").as_bytes())
 }
 
 fn hash(seed: u64, number: u64) -> u64 {
@@ -84,6 +98,18 @@ mod tests {
     }
 
     #[test]
+    fn a_models_shards_together_are_shared_out_evenly() {
+        let (list, mut shares) = (members(1000), std::collections::HashMap::<SocketAddr, u32>::new());
+        for shard in 1..=28 {
+            for owner in owners(&format!("model-{shard:05}-of-00028.safetensors"), 1190, &list) {
+                *shares.entry(owner).or_default() += 1;
+            }
+        }
+        // The mean is 33.3.
+        assert!(shares.values().all(|&share| share <= 35));
+    }
+
+    #[test]
     fn a_member_that_leaves_moves_little_more_than_its_own_chunks() {
         let (before, after) = (owners("a", 1200, &members(9)), owners("a", 1200, &members(8)));
         let moved = before.iter().zip(&after).filter(|(before, after)| before != after).count();
@@ -103,11 +129,11 @@ mod tests {
 
     #[test]
     fn nodes_of_every_version_agree() {
-        let placement = Placement::new("models/llama/model.safetensors 1a2b", 8 * CHUNK_SIZE, &members(4));
+        let placement = Placement::new("models/llama/model-00002-of-00004.safetensors", 8 * CHUNK_SIZE, &members(4));
         let ask = |is_usable: fn(usize) -> bool| {
             (0..8).map(|chunk| placement.member_for(chunk, is_usable).unwrap()).collect::<Vec<_>>()
         };
-        assert_eq!(ask(|_| true), [0; 8]);
-        assert_eq!(ask(|member| member >= 2), [0; 8]);
+        assert_eq!(ask(|_| true), [3, 2, 3, 1, 1, 0, 2, 0]);
+        assert_eq!(ask(|member| member >= 2), [3, 2, 3, 3, 3, 3, 2, 3]);
     }
 }

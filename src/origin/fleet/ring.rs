@@ -32,7 +32,7 @@ impl Ring {
         self.members.iter().map(|member| member.address).collect()
     }
 
-    /// `name` is the same for a version on every node.
+    /// `name` is the same for a file on every node.
     pub fn placement(&self, name: String, size: u64) -> Arc<Placement> {
         self.placements.get_with((name.clone(), size), || Arc::new(Placement::new(&name, size, &self.addresses())))
     }
