@@ -4,6 +4,7 @@ use std::fs::{DirBuilder, File};
 use std::io::IsTerminal;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
@@ -34,6 +35,20 @@ pub struct LogConfig {
     pub target: LogTarget,
     /// Used when `WEIGHTFS_LOG` is not set.
     pub level: Option<String>,
+}
+
+/// Spaces out the lines about one trouble that lasts.
+#[derive(Default)]
+pub struct OnceAMinute(Option<Instant>);
+
+impl OnceAMinute {
+    pub fn is_due(&mut self, now: Instant) -> bool {
+        let is_due = self.0.is_none_or(|last| now >= last + Duration::from_secs(60));
+        if is_due {
+            self.0 = Some(now);
+        }
+        is_due
+    }
 }
 
 pub fn has_journal() -> bool {

@@ -1,8 +1,12 @@
 //! What a mount says about itself. These are the fields of `weightfs status --json`: add, but never rename.
 
 use std::path::PathBuf;
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
+
+/// The kind of trouble in which the store asks for fewer requests.
+pub const THROTTLED: &str = "throttled";
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -23,12 +27,14 @@ pub struct Status {
     #[serde(flatten)]
     pub counters: Counters,
     pub link_bytes_per_second: u64,
-    /// Nothing is being fetched, and nothing is waiting to be.
+    /// Nothing is being fetched or waiting to be, and no open is still being thought over.
     pub is_idle: bool,
     pub open_files: u64,
     /// Files that are registered with the kernel for passthrough.
     pub backing_files: u64,
     pub last_store_error: Option<String>,
+    /// Since the serving process started.
+    pub store_errors: Vec<StoreTrouble>,
     pub models: Vec<ModelStatus>,
     pub saves_in_progress: u64,
     pub failed_saves: Vec<FailedSave>,
@@ -68,6 +74,20 @@ pub struct FleetStatus {
     pub last_trouble: Option<String>,
 }
 
+/// The failures of one kind.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct StoreTrouble {
+    /// `throttled`, `unanswered`, `failed`, `denied`, `outdated` or `rejected`.
+    pub kind: String,
+    pub count: u64,
+    /// Seconds since 1970.
+    pub first_seen: u64,
+    pub last_seen: u64,
+    /// Of the last one.
+    pub message: String,
+}
+
 /// Totals since the mount was made, over all its serving processes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -86,8 +106,10 @@ pub struct Counters {
     pub served_bytes: u64,
     pub uploaded_bytes: u64,
     pub passthrough_opens: u64,
+    /// Of every kind, to the store itself.
     pub requests: u64,
     pub retries: u64,
+    pub throttled: u64,
     pub hedges: u64,
     pub read_errors: u64,
     pub reader_wait_seconds: f64,
@@ -97,14 +119,68 @@ pub struct Counters {
 #[serde(default)]
 pub struct ModelStatus {
     pub name: String,
+    pub is_running: bool,
+    /// It is the work of `warm`, and not of a loader.
+    pub is_warming: bool,
     pub bytes: u64,
+    /// What this machine has now.
     pub cached_bytes: u64,
     pub fetched_bytes: u64,
     pub from_cache_bytes: u64,
     pub from_fleet_bytes: u64,
     pub from_bucket_bytes: u64,
     pub seconds: f64,
+    #[serde(flatten)]
+    pub diagnosis: Diagnosis,
     pub shards: Vec<ShardStatus>,
+}
+
+impl ModelStatus {
+    pub fn loaded_bytes(&self) -> u64 {
+        self.cached_bytes.max(self.fetched_bytes).min(self.bytes)
+    }
+
+    pub fn set_fetched(&mut self, from_fleet: u64, in_all: u64) {
+        self.fetched_bytes = in_all;
+        self.from_fleet_bytes = from_fleet;
+        self.from_bucket_bytes = in_all.saturating_sub(from_fleet);
+    }
+}
+
+/// Why a load has taken as long as it has.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Diagnosis {
+    pub time: TimeSpent,
+    /// The name of the largest part of `time`, unless the load was too short to tell.
+    pub limit: Option<String>,
+    pub remedy: Option<String>,
+}
+
+/// Seconds, which add up to those of the load.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct TimeSpent {
+    pub link: f64,
+    /// And retries of other failures.
+    pub throttling: f64,
+    pub fleet: f64,
+    pub disk: f64,
+    pub processor: f64,
+    pub loader: f64,
+}
+
+impl TimeSpent {
+    pub fn by_name(&self) -> [(&'static str, f64); 6] {
+        [
+            ("link", self.link),
+            ("throttling", self.throttling),
+            ("fleet", self.fleet),
+            ("disk", self.disk),
+            ("processor", self.processor),
+            ("loader", self.loader),
+        ]
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -125,4 +201,8 @@ pub struct FailedSave {
     pub reason: String,
     /// Its writer was killed or a write failed, so it may be half of a file.
     pub is_partial: bool,
+}
+
+pub fn seconds_since_1970(time: SystemTime) -> u64 {
+    time.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_secs())
 }

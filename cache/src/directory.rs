@@ -150,6 +150,11 @@ impl Cache {
         self.0.object_paths().filter_map(|paths| describe(&paths)).collect()
     }
 
+    /// Describes one object, without counting that as a use.
+    pub fn entry(&self, name: &str, size: u64) -> Option<Entry> {
+        describe(&self.paths(name, size))
+    }
+
     /// Exempts an existing object from eviction, or ends that.
     pub fn set_pinned(&self, name: &str, size: u64, pinned: bool) -> Result<()> {
         let _in_use = self.existing(name, size)?;

@@ -5,10 +5,12 @@ mod buffers;
 mod changes;
 mod copies;
 mod flight;
+mod gauges;
 mod meter;
 mod mismatch;
 mod moves;
 pub(crate) mod plan;
+mod processors;
 mod proofs;
 mod watch;
 mod whole;
@@ -16,7 +18,7 @@ mod whole;
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -24,6 +26,7 @@ use tokio::sync::{Notify, Semaphore};
 use weightfs_cache::{BLOCK_SIZE, Cache, Trust};
 
 use crate::catalog::Label;
+use crate::logging::OnceAMinute;
 use crate::memory::{MemoryTier, Room};
 use crate::origin::{ErrorKind, Store, StoreError, Version};
 use crate::status::MemoryStatus;
@@ -34,7 +37,7 @@ pub use copies::PageCache;
 use copies::{Content, Copies};
 pub use meter::Meter;
 use plan::{Action, FileId, Limits, Plan};
-pub use plan::{Priority, Pushing, Role, SMALL_FILE};
+pub use plan::{Holdup, Priority, Pushing, Role, SMALL_FILE};
 pub use whole::{Gathering, Keeping};
 
 pub struct Settings {
@@ -67,7 +70,7 @@ pub struct Blocks {
     watch: watch::Watch,
     /// One open at a time may wait for a file to be checked.
     checks_in_open: Arc<Semaphore>,
-    has_warned_of_disk: AtomicBool,
+    disk_warnings: Mutex<OnceAMinute>,
     next_id: AtomicU64,
     waited_micros: AtomicU64,
     runtime: tokio::runtime::Handle,
@@ -96,7 +99,7 @@ impl Blocks {
             moved: Notify::new(),
             watch: watch::Watch::new(),
             checks_in_open: Arc::new(Semaphore::new(1)),
-            has_warned_of_disk: AtomicBool::new(false),
+            disk_warnings: Mutex::default(),
             next_id: AtomicU64::new(0),
             waited_micros: AtomicU64::new(0),
             runtime: tokio::runtime::Handle::current(),

@@ -158,7 +158,7 @@ impl Blocks {
     }
 
     fn disk_refuses(&self, error: &Error) -> Moved {
-        if !self.has_warned_of_disk.swap(true, Ordering::Relaxed) {
+        if self.disk_warnings.lock().is_due(std::time::Instant::now()) {
             tracing::warn!("some blocks will pass through memory and stay uncached: {error}");
         }
         Moved::Refused

@@ -1,11 +1,13 @@
 //! The thread that measures memory and processors for the plan, and looks for bytes that a dead process left undrained.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
 use super::Blocks;
+use super::processors::ProcessorTimes;
 use crate::memory::{MemoryTier, Room};
 
 /// The kernel announces no shortage before it kills, so memory is looked at more often as the room shrinks.
@@ -16,14 +18,13 @@ const IDLE_TICK: Duration = Duration::from_secs(2);
 /// Bytes a second that one processor can allocate, with room to spare.
 const FASTEST_ALLOCATION: f64 = 20e9;
 const PROCESSOR_SAMPLE: Duration = Duration::from_millis(250);
-/// The drain takes about one, and a load needs another for its bursts.
-const SPARE_PROCESSORS: f64 = 2.0;
 const ORPHAN_SEARCH: Duration = Duration::from_secs(5);
 
 pub(super) struct Watch {
     room: Mutex<(Room, Instant)>,
     next_tick: Mutex<Instant>,
     has_moved_up: Condvar,
+    pub is_short_of_processors: AtomicBool,
 }
 
 impl Watch {
@@ -32,6 +33,7 @@ impl Watch {
             room: Mutex::new((Room::measure(), Instant::now())),
             next_tick: Mutex::new(Instant::now()),
             has_moved_up: Condvar::new(),
+            is_short_of_processors: AtomicBool::new(false),
         }
     }
 
@@ -61,24 +63,19 @@ impl Watch {
     }
 }
 
-/// Seconds that the machine's processors have been idle, all together.
-fn idle_seconds() -> f64 {
-    let uptime = std::fs::read_to_string("/proc/uptime").unwrap_or_default();
-    uptime.split_whitespace().nth(1).and_then(|idle| idle.parse().ok()).unwrap_or(0.0)
-}
-
 impl Blocks {
     pub(super) fn start_watching(self: &Arc<Self>) -> std::io::Result<()> {
         self.tick();
         let blocks = self.clone();
         let watch = move || {
-            let mut sample = (Instant::now(), idle_seconds());
+            let mut last = ProcessorTimes::measure();
             loop {
                 blocks.watch.sleep();
-                if sample.0.elapsed() >= PROCESSOR_SAMPLE {
-                    let (since, idle_before) = std::mem::replace(&mut sample, (Instant::now(), idle_seconds()));
-                    let is_busy = sample.1 - idle_before < SPARE_PROCESSORS * since.elapsed().as_secs_f64();
-                    blocks.state.lock().plan.conditions.are_processors_busy = is_busy;
+                if last.at.elapsed() >= PROCESSOR_SAMPLE {
+                    let earlier = std::mem::replace(&mut last, ProcessorTimes::measure());
+                    let in_use = last.since(&earlier);
+                    blocks.state.lock().plan.conditions.are_processors_busy = in_use.are_busy();
+                    blocks.watch.is_short_of_processors.store(in_use.are_short(blocks.settings.cores), Ordering::Relaxed);
                 }
                 blocks.tick();
             }

@@ -1,9 +1,11 @@
 //! Printing.
 
 use std::io::Write;
+use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
 
+use crate::status::seconds_since_1970;
 use crate::text::printable;
 
 pub fn line(text: std::fmt::Arguments<'_>) {
@@ -34,6 +36,12 @@ pub fn table<const COLUMNS: usize>(heading: [&str; COLUMNS], rows: impl IntoIter
             row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}")).collect::<Vec<_>>().join("  ")
         );
     }
+}
+
+/// `moment` is in seconds since 1970.
+pub fn ago(moment: u64) -> String {
+    let age = Duration::from_secs(seconds_since_1970(SystemTime::now()).saturating_sub(moment));
+    format!("{:#} ago", indicatif::HumanDuration(age))
 }
 
 pub fn percent(part: u64, whole: u64) -> String {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::output::{self, percent};
 use crate::daemon::{control, mounts};
-use crate::status::{FleetStatus, Status};
+use crate::status::{Diagnosis, FleetStatus, Status, StoreTrouble, TimeSpent};
 use crate::text::{printable, rate, size};
 
 /// Shards shown for each model while watching, unfinished ones first.
@@ -82,6 +82,26 @@ fn describe_fleet(fleet: &FleetStatus) -> String {
     }
 }
 
+fn describe_trouble(trouble: &StoreTrouble) -> String {
+    let StoreTrouble { kind, count, first_seen, last_seen, message } = trouble;
+    let when = match count {
+        1 => output::ago(*last_seen),
+        _ => format!("first {}, last {}", output::ago(*first_seen), output::ago(*last_seen)),
+    };
+    format!("{count} {kind}, {when}: {message}")
+}
+
+fn describe_time(time: &TimeSpent) -> String {
+    let mut parts = time.by_name().to_vec();
+    parts.retain(|(_, seconds)| *seconds >= 0.05);
+    parts.sort_by(|a, b| b.1.total_cmp(&a.1));
+    parts.iter().map(|(name, seconds)| format!("{name} {seconds:.1} s")).collect::<Vec<_>>().join(", ")
+}
+
+pub(super) fn verdict(diagnosis: &Diagnosis) -> Option<String> {
+    Some(format!("limited by {}: {}", diagnosis.limit.as_ref()?, diagnosis.remedy.as_ref()?))
+}
+
 fn show(status: &Status, with_shards: bool) {
     let Status { cache, counters, .. } = status;
     let field = |name: &str, value: String| say!("  {name:12} {}", printable(&value));
@@ -116,12 +136,12 @@ fn show(status: &Status, with_shards: bool) {
     field(
         "fetched",
         format!(
-            "{} in {} requests, now {}",
+            "{}, now {}",
             size(counters.fetched_bytes),
-            counters.requests,
             rate(status.link_bytes_per_second as f64)
         ),
     );
+    field("requests", format!("{} to the store, {} repeated", counters.requests, counters.retries));
     field("sources", sources(counters.from_cache_bytes, counters.from_fleet_bytes, counters.from_bucket_bytes));
     if let Some(fleet) = &status.fleet {
         field("fleet", describe_fleet(fleet));
@@ -145,10 +165,21 @@ fn show(status: &Status, with_shards: bool) {
     if status.writable {
         field("uploaded", size(counters.uploaded_bytes));
     }
-    status.last_store_error.clone().into_iter().for_each(|error| field("last error", error));
+    for trouble in &status.store_errors {
+        field("errors", describe_trouble(trouble));
+    }
+    // A mount of an earlier release has no list.
+    if let Some(error) = status.last_store_error.as_ref().filter(|_| status.store_errors.is_empty()) {
+        field("last error", error.clone());
+    }
     for model in &status.models {
         field(
-            "model",
+            match (model.is_warming, model.is_running) {
+                (false, false) => "model",
+                (false, true) => "loading",
+                (true, false) => "warmed",
+                (true, true) => "warming",
+            },
             format!(
                 "{}: {} of {} cached, {} fetched in {:.1} s",
                 model.name,
@@ -160,6 +191,10 @@ fn show(status: &Status, with_shards: bool) {
         );
         if status.fleet.is_some() {
             field("", sources(model.from_cache_bytes, model.from_fleet_bytes, model.from_bucket_bytes));
+        }
+        if let Some(verdict) = verdict(&model.diagnosis) {
+            field("", describe_time(&model.diagnosis.time));
+            field("", verdict);
         }
         let mut shards: Vec<_> = model.shards.iter().filter(|_| with_shards).collect();
         shards.sort_by_key(|shard| shard.cached_bytes == shard.bytes);

@@ -1,6 +1,7 @@
 //! `weightfs warm`.
 
 use std::io::IsTerminal;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -14,13 +15,16 @@ use weightfs_cache::Entry;
 use super::output::{self, percent};
 use super::refresh::refresh_everywhere;
 use super::target::{Target, run_async};
-use crate::blocks::{Blob, Blocks};
+use crate::blocks::Blocks;
 use crate::intent::selection::{Filter, Selection};
 use crate::intent::warm;
 use crate::options::{CacheOptions, StoreOptions};
+use crate::status::Diagnosis;
 use crate::text::{printable, rate, size};
 
 const LEFT_OUT_NAMED: usize = 10;
+/// Seconds.
+const SLOW_ENOUGH_TO_EXPLAIN: f64 = 10.0;
 
 /// Cache models so that they will load offline, and return when they would outlast a power cut
 #[derive(clap::Args)]
@@ -59,6 +63,8 @@ struct Warmed {
     from_fleet_bytes: u64,
     from_bucket_bytes: u64,
     seconds: f64,
+    #[serde(flatten)]
+    diagnosis: Diagnosis,
     pinned: bool,
     /// Other formats and variants of the same weights.
     left_out: Vec<String>,
@@ -98,11 +104,14 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     if arguments.json {
         return output::json(&results);
     }
-    for Warmed { target, files, bytes, fetched_bytes, from_fleet_bytes, seconds, left_out, .. } in results {
+    for Warmed { target, files, bytes, fetched_bytes, from_fleet_bytes, seconds, diagnosis, left_out, .. } in results {
         let (target, count) = (printable(&target), files.len());
         say!("{target}: {count} files, {} cached, {} fetched in {seconds:.1} s", size(bytes), size(fetched_bytes));
         if from_fleet_bytes > 0 {
             say!("  {} of that came from the fleet", size(from_fleet_bytes));
+        }
+        if let Some(verdict) = super::status::verdict(&diagnosis).filter(|_| seconds >= SLOW_ENOUGH_TO_EXPLAIN) {
+            say!("  {verdict}");
         }
         for path in left_out.iter().take(LEFT_OUT_NAMED) {
             say!("  left out, as another format or variant: {}", printable(path));
@@ -137,9 +146,9 @@ async fn carry_out(target: &Target, job: &Job, pin: bool) -> anyhow::Result<Warm
         let to_come: u64 = selection.blobs.iter().map(|blob| blob.size() - blob.stored_bytes()).sum();
         blocks.cache.trim(blocks.cache.usage().limit.saturating_sub(to_come));
     }
-    let filled = fill(blocks, &selection.blobs).await;
+    let filled = fill(&target.config.cache.directory, blocks, selection).await;
     report_on_fleet(blocks);
-    filled?;
+    let diagnosis = filled?;
     if pin {
         selection.blobs.iter().try_for_each(|blob| blob.set_pinned(true))?;
     }
@@ -155,6 +164,7 @@ async fn carry_out(target: &Target, job: &Job, pin: bool) -> anyhow::Result<Warm
         from_fleet_bytes,
         from_bucket_bytes: fetched_bytes - from_fleet_bytes,
         seconds: start.elapsed().as_secs_f64(),
+        diagnosis,
         pinned: pin,
         left_out: selection.left_out.iter().map(|version| version.path.clone()).collect(),
     })
@@ -175,7 +185,8 @@ fn report_on_fleet(blocks: &Blocks) {
     }
 }
 
-async fn fill(blocks: &Blocks, blobs: &[Arc<Blob>]) -> anyhow::Result<()> {
+async fn fill(cache_directory: &Path, blocks: &Arc<Blocks>, selection: &Selection) -> anyhow::Result<Diagnosis> {
+    let blobs = &selection.blobs;
     let (start, bytes) = (Instant::now(), blobs.iter().map(|blob| blob.size()).sum());
     let fetched = || blocks.store.link.bytes.load(Ordering::Relaxed);
     let style = ProgressStyle::with_template(
@@ -198,7 +209,7 @@ async fn fill(blocks: &Blocks, blobs: &[Arc<Blob>]) -> anyhow::Result<()> {
             ));
         }
     };
-    let filled = warm::fill(blobs, progress).await;
+    let filled = warm::fill(cache_directory, blocks, selection, progress).await;
     bar.finish_and_clear();
     filled
 }

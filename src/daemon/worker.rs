@@ -113,7 +113,7 @@ async fn warm_root(blocks: Arc<Blocks>, cache_directory: PathBuf) {
         for blob in &selection.blobs {
             blob.prove().await?;
         }
-        warm::fill(&selection.blobs, |_| ()).await?;
+        warm::fill(&cache_directory, &blocks, &selection, |_| ()).await?;
         selection.ensure_sound(&blocks).await?;
         warm::record(&cache_directory, &blocks, &selection)
     };

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio_util::task::TaskTracker;
 
 use super::process::parent_of;
 use super::turns::Turns;
@@ -22,13 +23,14 @@ const MOST_COMPANIONS: usize = 16;
 pub(super) struct Errands {
     listings: Arc<Listings>,
     blocks: Arc<Blocks>,
+    chores: TaskTracker,
     turns: Mutex<Turns>,
     last_lone_file: Mutex<String>,
 }
 
 impl Errands {
-    pub fn new(listings: Arc<Listings>, blocks: Arc<Blocks>) -> Self {
-        Self { listings, blocks, turns: Mutex::default(), last_lone_file: Mutex::default() }
+    pub fn new(listings: Arc<Listings>, blocks: Arc<Blocks>, chores: TaskTracker) -> Self {
+        Self { listings, blocks, chores, turns: Mutex::default(), last_lone_file: Mutex::default() }
     }
 
     /// Loaders turn from the config to the index and the tokenizer, and this saves them those round trips.
@@ -86,6 +88,6 @@ impl Errands {
                 changed.await;
             }
         };
-        tokio::spawn(tokio::time::timeout(ERRAND_LIMIT, errand));
+        self.chores.spawn(tokio::time::timeout(ERRAND_LIMIT, errand));
     }
 }

@@ -382,6 +382,11 @@ impl Load {
         &self.loaders
     }
 
+    /// Whether it has opened a shard lately, or read through the mount.
+    pub fn is_asking(&self, now: Instant) -> bool {
+        now < self.last_request + SETTLED
+    }
+
     pub fn has_begun(&self) -> bool {
         self.shards.iter().any(|shard| shard.was_opened)
     }

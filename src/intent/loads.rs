@@ -1,11 +1,13 @@
 //! Ties open files to models, and keeps the models for as long as they are being loaded.
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use tokio_util::task::TaskTracker;
 
 use super::errands::Errands;
 use super::hints::{CONFIG, Hints, Visitor};
@@ -13,7 +15,8 @@ use super::load::Load;
 use super::model::Model;
 use super::process::{CommandLines, Process, is_alive};
 use super::program::Program;
-use super::{Habits, Mode, Reader, header};
+use super::summary::{self, Summary};
+use super::{Habits, Mode, Reader, header, progress, stopwatch};
 use crate::blocks::{Blob, Blocks, SMALL_FILE};
 use crate::format;
 use crate::memory::Promise;
@@ -22,7 +25,6 @@ use crate::status::ModelStatus;
 use crate::text::{below, split_path};
 use crate::tree::Listings;
 
-const TICK: Duration = Duration::from_millis(100);
 const REMEMBERED_LOADS: usize = 32;
 /// A loader that has not made its copies by then is serving from the mapping.
 const PROMISE_HOLDS: Duration = Duration::from_secs(600);
@@ -36,6 +38,8 @@ pub struct Loads {
     pub(super) hints: Mutex<Hints>,
     pub(super) habits: Habits,
     pub(super) errands: Errands,
+    /// What follows from an open after it has been answered.
+    pub(super) chores: TaskTracker,
     command_lines: CommandLines,
     /// By model. They outlast its load, since a loader can make its copies later.
     promises: Mutex<HashMap<String, Promised>>,
@@ -54,7 +58,7 @@ struct Registry {
     /// Each shard's path leads to its model and its place there.
     members: HashMap<String, (Arc<Model>, usize)>,
     active: Vec<Arc<Model>>,
-    finished: VecDeque<ModelStatus>,
+    finished: VecDeque<Summary>,
 }
 
 impl Loads {
@@ -66,7 +70,8 @@ impl Loads {
         readahead: u64,
     ) -> Arc<Self> {
         let (registry, hints, promises, command_lines) = Default::default();
-        let errands = Errands::new(listings.clone(), blocks.clone());
+        let chores = TaskTracker::new();
+        let errands = Errands::new(listings.clone(), blocks.clone(), chores.clone());
         let loads = Arc::new(Self {
             listings,
             blocks,
@@ -76,6 +81,7 @@ impl Loads {
             hints,
             habits,
             errands,
+            chores,
             command_lines,
             promises,
             bytes_from_cache: AtomicU64::new(0),
@@ -83,7 +89,7 @@ impl Loads {
         let watcher = loads.clone();
         tokio::spawn(async move {
             loop {
-                tokio::time::sleep(TICK).await;
+                tokio::time::sleep(stopwatch::INTERVAL).await;
                 watcher.tick();
             }
         });
@@ -109,11 +115,21 @@ impl Loads {
         self.registry.lock().members.retain(|member, _| member != path && below(path, member).is_none());
     }
 
-    pub fn statuses(&self) -> Vec<ModelStatus> {
+    /// The loads, and then each `warm` of these files into the same cache.
+    pub fn statuses(&self, cache_directory: &Path) -> Vec<ModelStatus> {
         let registry = self.registry.lock();
-        let active: Vec<ModelStatus> = registry.active.iter().map(|model| model.status()).collect();
-        let earlier = registry.finished.iter().filter(|old| active.iter().all(|new| new.name != old.name));
-        earlier.cloned().collect::<Vec<_>>().into_iter().chain(active).collect()
+        let is_latest = |old: &&Summary| registry.active.iter().all(|new| new.name != old.status.name);
+        let mut summaries: Vec<Summary> = registry.finished.iter().filter(is_latest).cloned().collect();
+        summaries.extend(registry.active.iter().map(|model| model.summary()));
+        drop(registry);
+        summaries.extend(progress::of_source(cache_directory, self.blocks.store.config()));
+        summaries.into_iter().map(|summary| summary.into_status(&self.blocks)).collect()
+    }
+
+    /// Whether all has been fetched that the opens and reads so far call for.
+    pub fn is_idle(&self) -> bool {
+        // A chore that ends leaves its wants behind, so the chores are looked at first.
+        self.chores.is_empty() && self.blocks.is_idle()
     }
 
     /// What the loads that have been reported did not need to fetch.
@@ -152,12 +168,12 @@ impl Loads {
                 continue;
             }
             self.report(&model);
-            let (mut registry, status) = (self.registry.lock(), model.status());
+            let (mut registry, summary) = (self.registry.lock(), model.summary());
             if model.ask(|load| load.is_over(Instant::now())) {
                 registry.active.retain(|other| !Arc::ptr_eq(other, &model));
                 registry.members.retain(|_, (other, _)| !Arc::ptr_eq(other, &model));
-                registry.finished.retain(|old| old.name != status.name);
-                registry.finished.push_back(status);
+                registry.finished.retain(|old| old.status.name != model.name);
+                registry.finished.push_back(summary);
                 if registry.finished.len() > REMEMBERED_LOADS {
                     registry.finished.pop_front();
                 }
@@ -170,7 +186,8 @@ impl Loads {
     }
 
     fn report(&self, model: &Model) {
-        if let Some(status) = model.report() {
+        if let Some(status) = model.take_report() {
+            summary::log(&status);
             self.bytes_from_cache.fetch_add(status.from_cache_bytes, Ordering::Relaxed);
         }
     }
@@ -235,7 +252,7 @@ impl Loads {
         registry.members.extend(model.paths.iter().cloned().zip((0..).map(|index| (model.clone(), index))));
         registry.active.push(model.clone());
         if model.paths.len() > 1 {
-            tokio::spawn(model.survey(self.clone()));
+            self.chores.spawn(model.survey(self.clone()));
         }
     }
 

@@ -1,9 +1,10 @@
 //! What a loader means: opens, misses, reads and time go in, and demands come out.
 //!
-//! `load`, `planner`, `lead`, `hints`, `program`, `turns` and `waiting` are rules, and `habits` and `snapshots` hold
+//! `load`, `planner`, `account`, `lead`, `hints`, `program`, `turns` and `waiting` are rules, and `habits` and `snapshots` hold
 //! more. They do no I/O and take time as an argument. `loads`, `model`, `reader`, `foresight` and `errands` feed them
 //! and carry out what they say.
 
+mod account;
 mod errands;
 pub mod examine;
 mod foresight;
@@ -17,12 +18,16 @@ mod model;
 mod planner;
 mod process;
 mod program;
+mod progress;
 mod reader;
+pub mod report;
 pub mod selection;
 #[cfg(test)]
 mod simulation;
 pub mod snapshots;
+mod stopwatch;
 mod streams;
+mod summary;
 #[cfg(test)]
 mod tests;
 mod turns;

@@ -11,12 +11,13 @@ use tokio::sync::OnceCell;
 use super::habits::Lesson;
 use super::load::{Load, Step, Surroundings};
 use super::planner::{Fetch, Tensors};
+use super::summary::Summary;
+use super::stopwatch::{Readers, Stopwatch};
 use super::{Loads, header};
-use crate::blocks::{Blob, Blocks, Demand, Meter, Pushing};
+use crate::blocks::{Blob, Blocks, Demand, Holdup, Meter, Pushing};
 use crate::format::Format;
 use crate::origin::Version;
 use crate::status::{ModelStatus, ShardStatus};
-use crate::text;
 
 const HEADERS_AT_ONCE: usize = 32;
 
@@ -28,6 +29,7 @@ pub(super) struct Model {
     /// Each shard's format, once its header has been read.
     formats: Vec<OnceCell<Option<Format>>>,
     meter: Arc<Meter>,
+    stopwatch: Mutex<Stopwatch>,
     started: Instant,
 }
 
@@ -35,6 +37,7 @@ struct State {
     load: Load,
     shards: Vec<Shard>,
     fetched_when_active: u64,
+    is_fetching: bool,
     is_reported: bool,
 }
 
@@ -78,9 +81,10 @@ impl Drop for Held {
 impl Model {
     pub fn new(name: String, paths: Vec<String>, load: Load, blocks: Arc<Blocks>) -> Self {
         let shards = paths.iter().map(|_| Shard::default()).collect();
-        let state = Mutex::new(State { load, shards, fetched_when_active: 0, is_reported: false });
+        let state = Mutex::new(State { load, shards, fetched_when_active: 0, is_fetching: false, is_reported: false });
         let formats = paths.iter().map(|_| OnceCell::new()).collect();
-        Self { name, paths, blocks, state, formats, meter: Arc::default(), started: Instant::now() }
+        let stopwatch = Mutex::new(Stopwatch::start(blocks.clone()));
+        Self { name, paths, blocks, state, formats, meter: Arc::default(), stopwatch, started: Instant::now() }
     }
 
     pub fn ask<T>(&self, question: impl FnOnce(&Load) -> T) -> T {
@@ -166,13 +170,15 @@ impl Model {
     /// Returns whether anything is still being fetched for it.
     pub fn tick(&self, is_alive: impl Fn(u32) -> bool) -> bool {
         self.tell(None, |load, now| load.tick(is_alive, now));
+        let is_at_work = self.time();
         let (mut state, fetched) = (self.state.lock(), self.meter.fetched());
-        if std::mem::replace(&mut state.fetched_when_active, fetched) != fetched {
+        if std::mem::replace(&mut state.fetched_when_active, fetched) != fetched || is_at_work {
             state.load.last_active = Instant::now();
         }
         (0..self.paths.len()).for_each(|index| state.take_stock(index));
         let mut held = state.shards.iter().filter_map(|shard| shard.held.as_ref());
-        !self.blocks.is_idle() && held.any(|held| held.blob.is_wanted())
+        state.is_fetching = !self.blocks.is_idle() && held.any(|held| held.blob.is_wanted());
+        state.is_fetching
     }
 
     /// Looks up every shard and reads its header, so that no open has to wait for that.
@@ -222,7 +228,7 @@ impl Model {
         *self.formats[index].get_or_init(|| describe).await
     }
 
-    pub fn status(&self) -> ModelStatus {
+    pub fn summary(&self) -> Summary {
         let state = self.state.lock();
         let shards = self.paths.iter().zip(&state.shards).enumerate().map(|(index, (path, shard))| ShardStatus {
             path: path.clone(),
@@ -230,41 +236,45 @@ impl Model {
             cached_bytes: shard.held.as_ref().map_or(state.load.cached_bytes(index), |held| held.blob.cached_bytes()),
         });
         let shards: Vec<ShardStatus> = shards.collect();
-        let cached_bytes: u64 = shards.iter().map(|shard| shard.cached_bytes).sum();
-        let (from_fleet_bytes, fetched_bytes) = (self.meter.fetched_from_fleet(), self.meter.fetched());
-        ModelStatus {
+        let mut status = ModelStatus {
             name: self.name.clone(),
+            is_running: !state.load.is_settled(Instant::now()) || state.is_fetching,
             bytes: shards.iter().map(|shard| shard.bytes).sum(),
-            cached_bytes,
-            fetched_bytes,
-            from_cache_bytes: cached_bytes.saturating_sub(fetched_bytes),
-            from_fleet_bytes,
-            from_bucket_bytes: fetched_bytes.saturating_sub(from_fleet_bytes),
+            cached_bytes: shards.iter().map(|shard| shard.cached_bytes).sum(),
             seconds: state.load.last_active.saturating_duration_since(self.started).as_secs_f64(),
             shards,
-        }
+            ..ModelStatus::default()
+        };
+        let versions = state.shards.iter().map(|shard| shard.version.clone()).collect();
+        drop(state);
+        status.set_fetched(self.meter.fetched_from_fleet(), self.meter.fetched());
+        status.from_cache_bytes = status.cached_bytes.saturating_sub(status.fetched_bytes);
+        status.diagnosis = self.stopwatch.lock().diagnose(status.seconds);
+        Summary { status, versions }
     }
 
-    /// Writes the load's one log line, unless it was only a look at the headers. Gives what it has written.
-    pub fn report(&self) -> Option<ModelStatus> {
-        let status = self.status();
-        let (mut state, loaded) = (self.state.lock(), status.cached_bytes.max(status.fetched_bytes).min(status.bytes));
-        let was_loaded = state.load.has_begun() && loaded > (status.shards.len() as u64) << 21;
-        if !was_loaded || std::mem::replace(&mut state.is_reported, true) {
-            return None;
+    /// Gives the load's status once, unless it was only a look at the headers.
+    pub fn take_report(&self) -> Option<ModelStatus> {
+        let status = self.summary().status;
+        let mut state = self.state.lock();
+        let was_loaded = state.load.has_begun() && status.loaded_bytes() > (status.shards.len() as u64) << 21;
+        (was_loaded && !std::mem::replace(&mut state.is_reported, true)).then_some(status)
+    }
+
+    /// Returns whether the loader is seen to be at work on its cached part, or is waiting for the rest.
+    fn time(&self) -> bool {
+        let state = self.state.lock();
+        let blobs: Vec<_> = state.shards.iter().filter_map(|shard| Some(shard.held.as_ref()?.blob.clone())).collect();
+        let mut readers = Readers::default();
+        if state.load.has_begun() && !state.is_reported {
+            readers.cached_bytes = (state.load.bytes() - state.load.missing_bytes()).saturating_sub(self.meter.fetched());
+            readers.processes.clone_from(state.load.loaders());
+            // A FUSE read is done by this process.
+            readers.processes.extend(state.load.is_asking(Instant::now()).then(std::process::id));
         }
-        let share = |bytes: u64| format!("{}%", bytes * 100 / (status.from_cache_bytes + status.fetched_bytes));
-        tracing::info!(
-            model = status.name,
-            bytes = loaded,
-            seconds = (status.seconds * 100.0).round() / 100.0,
-            rate = text::rate(status.fetched_bytes as f64 / status.seconds.max(0.001)),
-            from_cache = share(status.from_cache_bytes),
-            from_fleet = share(status.from_fleet_bytes),
-            from_bucket = share(status.from_bucket_bytes),
-            "model loaded"
-        );
-        Some(status)
+        drop(state);
+        let has_read = self.stopwatch.lock().sample(&blobs, &self.meter, &readers);
+        has_read || self.blocks.holdup(&blobs).is_some_and(|holdup| holdup != Holdup::Disk)
     }
 
     async fn look_up(&self, loads: &Loads, index: usize) -> Option<Arc<Version>> {

@@ -10,6 +10,7 @@ const GENERATIONS: usize = 6;
 const COMMAND_LINE_PATIENCE: Duration = Duration::from_millis(200);
 const COMMAND_LINES_KEPT: Duration = Duration::from_secs(5);
 const PARENT_FIELD: usize = 1;
+const PROCESSOR_FIELDS: [usize; 2] = [11, 12];
 const START_FIELD: usize = 19;
 
 #[derive(Clone, Debug)]
@@ -36,6 +37,25 @@ impl Process {
     /// Itself, and then its ancestors.
     pub fn lineage(&self) -> impl Iterator<Item = u32> {
         std::iter::once(self.id).chain(self.ancestors.iter().copied())
+    }
+}
+
+/// What a process has used so far.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Usage {
+    /// Bytes.
+    pub read_from_disks: u64,
+    pub processor: Duration,
+}
+
+impl Usage {
+    pub fn of(id: u32) -> Option<Self> {
+        let io = fs::read_to_string(format!("/proc/{id}/io")).ok()?;
+        let ticks = PROCESSOR_FIELDS.into_iter().map(|field| stat_field::<u64>(id, field)).sum::<Option<u64>>()?;
+        Some(Self {
+            read_from_disks: io.lines().find_map(|line| line.strip_prefix("read_bytes: "))?.parse().ok()?,
+            processor: Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second()),
+        })
     }
 }
 

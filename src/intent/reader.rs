@@ -76,7 +76,7 @@ impl Reader {
         let visitor = loads.visitor(self.pid, path).await;
         loads.hints.lock().note_open(&visitor, path, Instant::now());
         if split_path(path).1 == CONFIG && !loads.blocks.settings.offline {
-            tokio::spawn(loads.clone().follow_config(path.clone(), self.pid, visitor.program));
+            loads.chores.spawn(loads.clone().follow_config(path.clone(), self.pid, visitor.program));
         }
     }
 
@@ -85,7 +85,7 @@ impl Reader {
         let Some(model) = loads.register_index(&self.blob).await else { return };
         let visitor = loads.visitor(self.pid, path).await;
         let is_for_loading = loads.hints.lock().is_index_read_for_loading(&visitor, path, Instant::now());
-        tokio::spawn(model.note_index_read(loads.clone(), self.pid, is_for_loading));
+        loads.chores.spawn(model.note_index_read(loads.clone(), self.pid, is_for_loading));
     }
 
     async fn study_shard(&self, model: &Arc<Model>, index: usize) {
@@ -99,7 +99,7 @@ impl Reader {
         if is_first {
             loads.recant_other_formats(model, &visitor.process);
             if let Some(program) = visitor.program.filter(|_| format.is_some()) {
-                tokio::spawn(loads.clone().follow_first_shard(model.clone(), self.pid, program));
+                loads.chores.spawn(loads.clone().follow_first_shard(model.clone(), self.pid, program));
             }
         }
         model.await_deadline().await;

@@ -8,9 +8,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail, ensure};
 use weightfs_cache::Entry;
 
+use super::progress::Progress;
 use super::selection::Selection;
 use crate::blocks::{Blob, Blocks, Keeping, Priority};
 use crate::catalog::{self, Label};
+use crate::status::Diagnosis;
 use crate::text::{self, is_within};
 
 /// How often progress is reported.
@@ -67,14 +69,30 @@ pub fn record(cache_directory: &Path, blocks: &Blocks, selection: &Selection) ->
         .with_context(|| format!("cannot write to {cache_directory:?}"))
 }
 
-/// Returns when every blob is whole and durable on the disk. `progress` is told how many bytes are there.
-pub async fn fill(blobs: &[Arc<Blob>], mut progress: impl FnMut(u64)) -> anyhow::Result<()> {
+/// Returns when every blob is whole and durable on the disk. `show` is told how many bytes are there.
+pub async fn fill(
+    cache_directory: &Path,
+    blocks: &Arc<Blocks>,
+    selection: &Selection,
+    mut show: impl FnMut(u64),
+) -> anyhow::Result<Diagnosis> {
+    let mut progress = tokio::task::block_in_place(|| Progress::start(cache_directory, blocks, selection));
+    let report = || {
+        progress.tick(&selection.blobs);
+        show(selection.blobs.iter().map(|blob| blob.stored_bytes()).sum());
+    };
+    let outcome = keep_all(&selection.blobs, report).await;
+    let status = progress.finish().await;
+    outcome.map(|()| status.diagnosis)
+}
+
+async fn keep_all(blobs: &[Arc<Blob>], mut report: impl FnMut()) -> anyhow::Result<()> {
     let start = Instant::now();
     let keepers: Vec<_> =
         tokio::task::block_in_place(|| blobs.iter().map(|blob| (blob.keep(), blob.demand())).collect());
     let mut unfinished: Vec<_> = blobs.iter().zip(&keepers).collect();
     loop {
-        progress(blobs.iter().map(|blob| blob.stored_bytes()).sum());
+        report();
         let mut still_unfinished = Vec::new();
         for (blob, keeper) in unfinished {
             if let Some(error) = blob.failure_since(start) {

@@ -27,6 +27,8 @@ pub struct Link {
     pub requests: AtomicU64,
     pub retries: AtomicU64,
     pub hedges: AtomicU64,
+    /// Reads that have failed, and have brought nothing since.
+    pub failing: AtomicU64,
 }
 
 struct Estimates {

@@ -89,9 +89,14 @@ impl Store {
 
     pub(super) async fn timed<T>(&self, request: impl Future<Output = Result<T>>) -> Result<T> {
         let start = Instant::now();
-        self.link.requests.fetch_add(1, Ordering::Relaxed);
-        let output = request.await?;
+        let output = self.counted(request).await?;
         self.link.note_latency(start.elapsed());
         Ok(output)
+    }
+
+    /// For a request whose time says nothing of the link's latency.
+    pub(super) fn counted<F: Future>(&self, request: F) -> F {
+        self.link.requests.fetch_add(1, Ordering::Relaxed);
+        request
     }
 }

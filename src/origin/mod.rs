@@ -21,6 +21,7 @@ mod store;
 mod superseded;
 #[cfg(test)]
 mod tests;
+mod troubles;
 mod uplink;
 mod variables;
 mod write;

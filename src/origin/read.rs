@@ -34,6 +34,23 @@ pub struct RangeReader {
     hedges_in_a_row: u32,
     backoff: Backoff,
     not_before: Instant,
+    setback: Option<Setback>,
+}
+
+/// Counts a read as failing until it is dropped.
+struct Setback(Arc<Store>);
+
+impl Setback {
+    fn new(store: Arc<Store>) -> Self {
+        store.link.failing.fetch_add(1, Ordering::Relaxed);
+        Self(store)
+    }
+}
+
+impl Drop for Setback {
+    fn drop(&mut self) {
+        self.0.link.failing.fetch_sub(1, Ordering::Relaxed);
+    }
 }
 
 /// One request's body. Each piece comes with its offset in the object.
@@ -65,6 +82,7 @@ impl RangeReader {
                 Ok((offset, bytes)) => {
                     if let Some(bytes) = self.accept(index, offset, bytes) {
                         self.handed_over = Some(Instant::now());
+                        self.setback = None;
                         return Ok(Some(bytes));
                     }
                 }
@@ -76,6 +94,7 @@ impl RangeReader {
                     }
                     if self.attempts.is_empty() {
                         self.not_before = Instant::now() + self.backoff.pause_after(&error);
+                        self.setback = Some(Setback::new(self.store.clone()));
                         return Err(error);
                     }
                 }
@@ -159,6 +178,7 @@ impl Store {
             hedges_in_a_row: 0,
             backoff: Backoff::default(),
             not_before: now - Duration::from_millis(2),
+            setback: None,
         }
     }
 

@@ -1,6 +1,7 @@
 //! Trying again, and what each outcome teaches about the store.
 
-use std::time::{Duration, Instant};
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant, SystemTime};
 
 use super::{ErrorKind, Result, Store, StoreError};
 
@@ -59,6 +60,7 @@ impl Store {
             if !(redirected || error.may_pass()) || refusals > Backoff::MOST_REFUSALS || is_too_late {
                 return Err(error);
             }
+            self.link.retries.fetch_add(1, Ordering::Relaxed);
             tokio::time::sleep(pause).await;
         }
     }
@@ -82,11 +84,10 @@ impl Store {
         } else {
             self.note_success();
         }
-        if !matches!(error.kind, ErrorKind::NotFound | ErrorKind::Moved) {
-            let previous = self.last_error.lock().replace(error.message.clone());
-            if previous.as_ref() != Some(&error.message) {
-                tracing::debug!("a request failed: {error}");
-            }
+        tracing::debug!("a request failed: {error}");
+        let lasting = self.troubles.lock().note(error, Instant::now(), SystemTime::now());
+        if let Some(trouble) = lasting {
+            tracing::warn!(kind = trouble.kind, count = trouble.count, "the store is in trouble: {error}");
         }
         self.origin.adapt(error)
     }

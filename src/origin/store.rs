@@ -11,7 +11,9 @@ use super::cloud::{Cloud, azure::Azure, gcs::Gcs};
 use super::fleet::Fleet;
 use super::hub::{CommitListeners, Hub};
 use super::s3::S3;
+use super::troubles::Troubles;
 use super::{Commit, ErrorKind, Link, Origin, Result, Service, StoreConfig, StoreError, Version, Writer};
+use crate::status::StoreTrouble;
 
 /// The longest that a store's requests to wait are followed, beyond any other limit. The Hub's quotas last 5 minutes.
 pub(super) const LONGEST_WAIT: Duration = Duration::from_secs(15 * 60);
@@ -31,7 +33,7 @@ pub struct Store {
     on_commit: Arc<CommitListeners>,
     /// The latest wait that the store has asked for.
     pub(super) pause: Mutex<Option<Range<Instant>>>,
-    pub(super) last_error: Mutex<Option<String>>,
+    pub(super) troubles: Mutex<Troubles>,
     /// The first and the latest failure since the last answer.
     pub(super) failures: Mutex<Option<(Instant, Instant)>>,
 }
@@ -62,7 +64,7 @@ impl Store {
             on_superseded: OnceLock::new(),
             on_commit: Arc::default(),
             pause: Mutex::default(),
-            last_error: Mutex::default(),
+            troubles: Mutex::default(),
             failures: Mutex::default(),
         }
     }
@@ -107,7 +109,15 @@ impl Store {
     }
 
     pub fn last_error(&self) -> Option<String> {
-        self.last_error.lock().clone()
+        self.troubles.lock().last_message()
+    }
+
+    pub fn troubles(&self) -> Vec<StoreTrouble> {
+        self.troubles.lock().all()
+    }
+
+    pub fn throttled_requests(&self) -> u64 {
+        self.troubles.lock().throttled()
     }
 
     /// For how long every request has failed, or some have been told to wait.

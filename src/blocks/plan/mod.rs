@@ -6,6 +6,7 @@ mod drain;
 mod file;
 #[cfg(test)]
 mod fleet_simulation;
+mod holdup;
 mod limits;
 mod scheduler;
 mod spread;
@@ -27,6 +28,7 @@ pub use action::{Action, Move, Moved, Place};
 use drain::{Activity, Drain};
 pub use file::{Ending, File, Pushing, Role};
 use file::{Failure, has_passed};
+pub use holdup::Holdup;
 pub use limits::{Conditions, Limits};
 use scheduler::Scheduler;
 pub use scheduler::{Flight, Priority, Want};

@@ -135,6 +135,10 @@ impl Scheduler {
         waits.chain(self.wants.iter().flatten()).any(|want| want.file == file)
     }
 
+    pub fn flights(&self) -> usize {
+        self.flights
+    }
+
     pub fn is_flying(&self) -> bool {
         self.flights > 0
     }

@@ -47,7 +47,7 @@ impl Tiers {
 
     /// How many more blocks of `file` may be asked for. `None` if no other file should have any either.
     pub fn room_for<P>(&self, file: &File<P>, now: Instant) -> Option<u64> {
-        let goes_to_memory = self.goes_to_kernel(file, now) || self.memory_takes(file, now);
+        let goes_to_memory = self.goes_to_memory(file, now);
         if !self.may_hold_more(file) {
             // A later file would take the very processor time that this one lacks.
             (!(goes_to_memory && self.are_processors_busy)).then_some(0)
@@ -64,6 +64,11 @@ impl Tiers {
     /// A file that holds nothing may always go on, so that none is stopped by the others.
     pub fn may_hold_more<P>(&self, file: &File<P>) -> bool {
         file.held.is_empty() || (file.held.len() as u64) < self.file_share() && self.held < self.limits.heap_blocks
+    }
+
+    /// Whether its blocks have a way out of the heap that does not wait for the disk.
+    pub fn goes_to_memory<P>(&self, file: &File<P>, now: Instant) -> bool {
+        self.memory_takes(file, now) || self.goes_to_kernel(file, now)
     }
 
     pub fn memory_takes<P>(&self, file: &File<P>, now: Instant) -> bool {
@@ -93,7 +98,7 @@ impl Tiers {
         while let Some((to, blocks)) = self.next_move(id, file, scheduler, now) {
             actions.push(self.start(id, file, blocks, Place::Heap, to));
         }
-        let goes_to_memory = self.memory_takes(file, now) || self.goes_to_kernel(file, now);
+        let goes_to_memory = self.goes_to_memory(file, now);
         let has_outlet = goes_to_memory || file.disk_takes(now);
         let is_crowded = !self.may_hold_more(file) || !has_outlet;
         if !is_crowded || goes_to_memory || file.has(Role::Keeper) && file.disk_takes(now) {

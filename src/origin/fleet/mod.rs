@@ -19,6 +19,7 @@ use futures::StreamExt;
 use parking_lot::Mutex;
 
 use super::{Result, Version};
+use crate::logging::OnceAMinute;
 use crate::status::FleetStatus;
 pub use config::{Certificates, FleetConfig};
 use health::{Fault, Health};
@@ -33,7 +34,6 @@ const LOOKUP_HOLDS: Duration = Duration::from_secs(5);
 const LOOKUP_IS_STALE: Duration = Duration::from_secs(30);
 const LOOKUP_PATIENCE: Duration = Duration::from_secs(1);
 const PINGS_AT_ONCE: usize = 32;
-const WARNINGS_APART: Duration = Duration::from_secs(60);
 
 pub struct Fleet {
     config: FleetConfig,
@@ -54,13 +54,13 @@ struct State {
     ring: Arc<Ring>,
     health: Health,
     last_trouble: Option<String>,
-    last_warning: Option<Instant>,
+    warnings: OnceAMinute,
 }
 
 impl Fleet {
     pub fn new(config: FleetConfig, bucket_and_prefix: String) -> Self {
         let state =
-            State { ring: Arc::new(Ring::empty()), health: Health::default(), last_trouble: None, last_warning: None };
+            State { ring: Arc::new(Ring::empty()), health: Health::default(), last_trouble: None, warnings: OnceAMinute::default() };
         Self {
             usable: AtomicUsize::new(config.members.len()),
             config,
@@ -179,8 +179,7 @@ impl Fleet {
 
     fn warn(&self, trouble: String) {
         let mut state = self.state.lock();
-        if state.last_warning.is_none_or(|moment| moment.elapsed() >= WARNINGS_APART) {
-            state.last_warning = Some(Instant::now());
+        if state.warnings.is_due(Instant::now()) {
             tracing::warn!("the fleet is in trouble, and the bucket stands in for it: {trouble}");
         }
         state.last_trouble = Some(trouble);

@@ -1,0 +1,50 @@
+//! What is told of a load: in `status`, and in its one line of the log.
+
+use std::sync::Arc;
+
+use crate::blocks::Blocks;
+use crate::origin::Version;
+use crate::status::ModelStatus;
+use crate::text;
+
+#[derive(Clone)]
+pub(super) struct Summary {
+    pub status: ModelStatus,
+    /// Of each shard, if it has been found.
+    pub versions: Vec<Option<Arc<Version>>>,
+}
+
+impl Summary {
+    /// Counts what is cached afresh, since shards are evicted and warmed without the load's knowing.
+    pub fn into_status(self, blocks: &Blocks) -> ModelStatus {
+        let Self { mut status, versions } = self;
+        for (shard, version) in status.shards.iter_mut().zip(versions) {
+            shard.cached_bytes = version.map_or(0, |version| blocks.cached_bytes(&version));
+        }
+        status.cached_bytes = status.shards.iter().map(|shard| shard.cached_bytes).sum();
+        status
+    }
+}
+
+pub(super) fn log(status: &ModelStatus) {
+    let share = |bytes: u64| format!("{}%", bytes * 100 / (status.from_cache_bytes + status.fetched_bytes));
+    let time = status.diagnosis.time;
+    tracing::info!(
+        model = status.name,
+        bytes = status.loaded_bytes(),
+        seconds = (status.seconds * 100.0).round() / 100.0,
+        rate = text::rate(status.fetched_bytes as f64 / status.seconds.max(0.001)),
+        from_cache = share(status.from_cache_bytes),
+        from_fleet = share(status.from_fleet_bytes),
+        from_bucket = share(status.from_bucket_bytes),
+        link_seconds = time.link,
+        throttling_seconds = time.throttling,
+        fleet_seconds = time.fleet,
+        disk_seconds = time.disk,
+        processor_seconds = time.processor,
+        loader_seconds = time.loader,
+        limit = status.diagnosis.limit,
+        remedy = status.diagnosis.remedy,
+        "model loaded"
+    );
+}

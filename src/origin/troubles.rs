@@ -1,0 +1,98 @@
+//! The store's failures by kind, with their counts and times. Nothing here does I/O or reads a clock.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant, SystemTime};
+
+use super::{ErrorKind, StoreError};
+use crate::logging::OnceAMinute;
+use crate::status::{StoreTrouble, THROTTLED, seconds_since_1970};
+
+/// A spell of failures is worth a line once it has gone on for this long. Retries hide shorter ones.
+const LASTING: Duration = Duration::from_secs(3);
+/// Failures that lie further apart than this are of two spells.
+const CALM: Duration = Duration::from_secs(20);
+
+#[derive(Default)]
+pub(super) struct Troubles {
+    kinds: BTreeMap<&'static str, Record>,
+    latest: Option<&'static str>,
+}
+
+struct Record {
+    trouble: StoreTrouble,
+    spell_began: Instant,
+    last_failure: Instant,
+    warnings: OnceAMinute,
+}
+
+impl Troubles {
+    /// Gives the trouble that `error` is part of, if that is to be logged now.
+    pub fn note(&mut self, error: &StoreError, now: Instant, date: SystemTime) -> Option<StoreTrouble> {
+        let (kind, date) = (kind_of(error)?, seconds_since_1970(date));
+        self.latest = Some(kind);
+        let record = self.kinds.entry(kind).or_insert_with(|| Record {
+            trouble: StoreTrouble { kind: kind.to_owned(), first_seen: date, ..StoreTrouble::default() },
+            spell_began: now,
+            last_failure: now,
+            warnings: OnceAMinute::default(),
+        });
+        record.trouble.count += 1;
+        record.trouble.last_seen = date;
+        record.trouble.message.clone_from(&error.message);
+        if now > record.last_failure + CALM {
+            record.spell_began = now;
+        }
+        record.last_failure = now;
+        let is_due = now >= record.spell_began + LASTING && record.warnings.is_due(now);
+        is_due.then(|| record.trouble.clone())
+    }
+
+    pub fn all(&self) -> Vec<StoreTrouble> {
+        self.kinds.values().map(|record| record.trouble.clone()).collect()
+    }
+
+    pub fn last_message(&self) -> Option<String> {
+        Some(self.kinds[self.latest?].trouble.message.clone())
+    }
+
+    pub fn throttled(&self) -> u64 {
+        self.kinds.get(THROTTLED).map_or(0, |record| record.trouble.count)
+    }
+}
+
+/// `None` for an answer that is no trouble.
+fn kind_of(error: &StoreError) -> Option<&'static str> {
+    Some(match error.kind {
+        ErrorKind::NotFound | ErrorKind::Moved => return None,
+        ErrorKind::Transient if matches!(error.status, 429 | 503) || error.code == "SlowDown" => THROTTLED,
+        ErrorKind::Transient if error.status == 0 => "unanswered",
+        ErrorKind::Transient => "failed",
+        ErrorKind::Denied | ErrorKind::Credentials | ErrorKind::Archived => "denied",
+        ErrorKind::Changed => "outdated",
+        ErrorKind::NoBucket | ErrorKind::Rejected => "rejected",
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn logged_at(seconds: impl Iterator<Item = u64>) -> (Vec<u64>, Troubles) {
+        let (start, mut troubles) = (Instant::now(), Troubles::default());
+        let error = StoreError::answered(ErrorKind::Transient, 503, "SlowDown", "");
+        let is_logged = |&second: &u64| {
+            let time = Duration::from_secs(second);
+            troubles.note(&error, start + time, SystemTime::UNIX_EPOCH + time).is_some()
+        };
+        (seconds.filter(is_logged).collect(), troubles)
+    }
+
+    #[test]
+    fn lasting_trouble_is_logged_once_a_minute_and_stray_failures_never() {
+        let (logged, troubles) = logged_at(100..250);
+        assert_eq!(logged, [103, 163, 223]);
+        let trouble = &troubles.all()[0];
+        assert_eq!((&*trouble.kind, trouble.count, trouble.first_seen, trouble.last_seen), (THROTTLED, 150, 100, 249));
+        assert!(logged_at((0..1000).step_by(30)).0.is_empty());
+    }
+}
