@@ -67,6 +67,8 @@ pub fn start(config: &LogConfig) -> anyhow::Result<()> {
     let in_colour = config.target == LogTarget::Stderr && std::io::stderr().is_terminal();
     let lines = fmt::layer().with_writer(writer).with_ansi(in_colour).with_target(false).log_internal_errors(false);
     let journal = (config.target == LogTarget::Journal).then(tracing_journald::layer).and_then(Result::ok);
+    // It would otherwise be the name that the program was called by, such as `mount.weightfs`.
+    let journal = journal.map(|journal| journal.with_syslog_identifier("weightfs".to_owned()));
     let output = match (journal, config.format) {
         (Some(journal), _) => journal.boxed(),
         (None, LogFormat::Text) => lines.boxed(),

@@ -15,6 +15,11 @@ const FUSE_IOCTLS: u8 = 229;
 nix::ioctl_read!(ioctl_clone, FUSE_IOCTLS, 0, u32);
 nix::ioctl_write_ptr!(ioctl_backing_close, FUSE_IOCTLS, 2, u32);
 nix::ioctl_read_bad!(ioctl_unsent, libc::TIOCOUTQ, libc::c_int);
+nix::ioctl_readwrite_bad!(ioctl_question, QUESTION, [u8; QUESTION_SIZE]);
+
+/// The one ioctl that a mount answers, and the size of the buffer that goes both ways.
+pub const QUESTION: u32 = nix::request_code_readwrite!(b'W', 0xf5, QUESTION_SIZE) as u32;
+pub const QUESTION_SIZE: usize = 8 << 10;
 
 /// fuser receives each request into a zeroed buffer of at least this size.
 const FUSER_BUFFER: usize = 16 << 20;
@@ -90,6 +95,12 @@ pub fn clone_fuse_device(device: BorrowedFd<'_>) -> io::Result<OwnedFd> {
     // SAFETY: the call reads one u32, which outlives it.
     unsafe { ioctl_clone(clone.as_raw_fd(), &mut (device.as_raw_fd() as u32)) }?;
     Ok(clone.into())
+}
+
+/// Returns how much of `buffer` the answer has taken.
+pub fn ask_mount(folder: BorrowedFd<'_>, buffer: &mut [u8; QUESTION_SIZE]) -> io::Result<usize> {
+    // SAFETY: the kernel copies the size that is in the command's number, which is the buffer's.
+    Ok(unsafe { ioctl_question(folder.as_raw_fd(), buffer) }? as usize)
 }
 
 pub fn close_backing(device: BorrowedFd<'_>, id: u32) {

@@ -1,6 +1,6 @@
 //! `weightfs mount`.
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader, IsTerminal, Read, Write};
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
@@ -98,11 +98,25 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     BufReader::new(child.stdout.context("no pipe")?).read_line(&mut line)?;
     let outcome: Result<Vec<String>, String> =
         serde_json::from_str(&line).context("the supervisor ended as it started")?;
-    outcome
-        .map_err(|reason| anyhow!(reason))?
-        .iter()
-        .for_each(|warning| output::complain(&format!("warning: {}", printable(warning))));
+    for warning in outcome.map_err(|reason| anyhow!(reason))? {
+        output::complain(&format!("warning: {}", printable(&warning)));
+    }
+    if std::io::stdout().is_terminal() {
+        announce(&job.config);
+    }
     Ok(())
+}
+
+fn announce(config: &MountConfig) {
+    let shown = |path: &Path| printable(&path.to_string_lossy()).into_owned();
+    let manner = if config.rights.create { "writable" } else { "read-only" };
+    say!("{} is on {}, {manner}", printable(&config.store.source.to_string()), shown(&config.mount_point));
+    say!("  cache  {}", shown(&config.cache.directory));
+    match &config.log.target {
+        _ if config.log.level.as_deref() == Some("off") => {}
+        LogTarget::File(file) => say!("  log    {}", shown(file)),
+        LogTarget::Journal | LogTarget::Stderr => say!("  log    journalctl -t weightfs"),
+    }
 }
 
 /// The background half of [`run`]: the job comes on standard input, and one line of outcome goes back.
@@ -120,10 +134,11 @@ fn start(Job { config, auto_unmount, metrics_address }: Job) -> anyhow::Result<(
     let listener = metrics_address.map(metrics::bind).transpose()?;
     let signals = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]);
     signals.thread_block()?;
+    let cache = config.cache.directory.clone();
     let (supervisor, warnings) = Supervisor::mount(config)?;
     let _ = std::env::set_current_dir("/");
     warnings.iter().for_each(|warning| tracing::warn!("{}", printable(warning)));
-    tracing::info!(source, ?path, "mounted");
+    tracing::info!(source, ?path, ?cache, "mounted");
 
     let number = supervisor.connection.device_number.clone();
     if auto_unmount {

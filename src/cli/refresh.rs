@@ -46,6 +46,5 @@ pub(super) fn refresh_everywhere(targets: &[Target]) {
 }
 
 fn own_mounts() -> impl Iterator<Item = mounts::Mounted> {
-    let user = nix::unistd::geteuid();
-    mounts::all().into_iter().filter(move |mounted| user.is_root() || mounted.owner == user.as_raw())
+    mounts::all().into_iter().filter(mounts::Mounted::is_ours)
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::output::{self, percent};
-use crate::daemon::{control, mounts};
+use crate::daemon::{control, guest, mounts};
 use crate::status::{Diagnosis, FleetStatus, Status, StoreTrouble, TimeSpent};
 use crate::text::{printable, rate, size};
 
@@ -32,7 +32,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let mut wait_before = None;
     loop {
         let statuses = match &arguments.directory {
-            Some(path) => vec![control::status(&mounts::containing(path)?)?],
+            Some(path) => vec![status_of(&mounts::containing(path)?)?],
             None => all_statuses(),
         };
         if arguments.json {
@@ -62,11 +62,15 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     }
 }
 
+fn status_of(mounted: &mounts::Mounted) -> anyhow::Result<Status> {
+    if mounted.is_ours() { control::status(mounted) } else { guest::status(mounted) }
+}
+
 fn all_statuses() -> Vec<Status> {
     let (mut all, mut seen) = (mounts::all(), std::collections::HashSet::new());
     all.retain(|mounted| seen.insert(mounted.device_number.clone()));
     let complain = |error: anyhow::Error| output::complain(&printable(&format!("{error:#}")));
-    all.iter().filter_map(|mounted| control::status(mounted).map_err(complain).ok()).collect()
+    all.iter().filter_map(|mounted| status_of(mounted).map_err(complain).ok()).collect()
 }
 
 fn sources(cache: u64, fleet: u64, bucket: u64) -> String {

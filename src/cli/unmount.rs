@@ -41,7 +41,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     }
     let memory =
         (manner != Unmount::Dead).then(|| control::status(&mounted).ok()).flatten().map(|status| status.memory);
-    let supervisor = control::supervisor_pid(&mounted).filter(|_| manner == Unmount::Plain);
+    let is_running = control::watch_supervisor(&mounted).filter(|_| manner == Unmount::Plain);
     kernel::unmount(&path, manner)?;
     if let Some(memory) = memory.filter(|memory| memory.undrained_bytes > 0) {
         let fate = match memory.is_draining {
@@ -52,10 +52,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     }
     // Whatever comes next may want the cache, or the last saves, to itself. A bind mount can keep it running.
     let start = Instant::now();
-    while supervisor.is_some()
-        && control::supervisor_pid(&mounted) == supervisor
-        && start.elapsed() < Duration::from_secs(5)
-    {
+    while is_running.as_ref().is_some_and(|is_running| is_running()) && start.elapsed() < Duration::from_secs(5) {
         std::thread::sleep(POLL);
     }
     Ok(())

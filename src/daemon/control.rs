@@ -1,38 +1,22 @@
-//! The control socket: one line in, one JSON value out. It is named after the mount's device number, in the abstract
-//! namespace, so there is no file to find or to leave behind. Each side checks who the other is.
+//! The control socket: one line in, one JSON value out. Each side checks who the other is.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
-use std::time::{Duration, Instant};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::time::Duration;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::mounts::Mounted;
+use super::sockets;
 use crate::config::MountConfig;
 use crate::status::Status;
 
 const CLIENT_PATIENCE: Duration = Duration::from_millis(500);
 /// Room for the longest key, with every byte escaped.
 const LONGEST_COMMAND: u64 = 8 << 10;
-
-fn address(device_number: &str) -> io::Result<SocketAddr> {
-    SocketAddr::from_abstract_name(format!("weightfs/{device_number}"))
-}
-
-pub(super) fn listen(device_number: &str) -> io::Result<UnixListener> {
-    let start = Instant::now();
-    loop {
-        match UnixListener::bind_addr(&address(device_number)?) {
-            // The kernel reuses a number at once, and its last holder may still be on its way out.
-            Err(_) if start.elapsed() < Duration::from_secs(5) => std::thread::sleep(Duration::from_millis(10)),
-            outcome => return outcome,
-        }
-    }
-}
 
 /// Returns the command, if the client is the mount's owner or root.
 pub(super) fn accept(listener: &UnixListener) -> Option<(String, UnixStream)> {
@@ -83,8 +67,10 @@ pub(super) fn path_to_refresh(command: &str) -> Option<String> {
     serde_json::from_str(command.strip_prefix("refresh ")?).ok()
 }
 
-pub fn supervisor_pid(mounted: &Mounted) -> Option<i32> {
-    Some(getsockopt(&connect(mounted).ok()?, PeerCredentials).ok()?.pid())
+/// Gives a way to tell whether the supervisor that the mount has now is still there.
+pub fn watch_supervisor(mounted: &Mounted) -> Option<impl Fn() -> bool + use<>> {
+    let ((_, name), owner) = (sockets::connect(mounted)?, mounted.owner);
+    Some(move || sockets::connect_to(&name, owner).is_ok())
 }
 
 /// Whether something still serves the mount. It may have lost its supervisor, or have one in another namespace.
@@ -99,9 +85,7 @@ pub fn is_alive(mounted: &Mounted) -> bool {
 fn connect(mounted: &Mounted) -> anyhow::Result<UnixStream> {
     let gone =
         || format!("{:?} has no supervisor here; if the mount is dead, mount it again to clear it", mounted.path);
-    let stream = UnixStream::connect_addr(&address(&mounted.device_number)?).with_context(gone)?;
-    ensure!([0, mounted.owner].contains(&getsockopt(&stream, PeerCredentials)?.uid()), gone());
-    Ok(stream)
+    Ok(sockets::connect(mounted).with_context(gone)?.0)
 }
 
 fn ask<T: DeserializeOwned>(mounted: &Mounted, command: &str, limit: Duration) -> anyhow::Result<T> {

@@ -13,6 +13,7 @@ use nix::mount::{MntFlags, MsFlags};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::unistd::{getgid, getuid};
 
+use super::confinement::Confinement;
 use super::mounts::{self, FILESYSTEM_TYPE};
 use crate::config::{Audience, MountConfig};
 use crate::sys;
@@ -30,10 +31,9 @@ pub enum Unmount {
 }
 
 pub fn open_device() -> anyhow::Result<File> {
-    File::options().read(true).write(true).open("/dev/fuse").map_err(|error| match error.kind() {
-        ErrorKind::PermissionDenied => {
-            anyhow!("this user may not open /dev/fuse; run as root, or `chmod 666 /dev/fuse`")
-        }
+    File::options().read(true).write(true).open("/dev/fuse").map_err(|error| match error.raw_os_error().map(Errno::from_raw) {
+        Some(Errno::EACCES) => anyhow!("this user may not open /dev/fuse; run as root, or `chmod 666 /dev/fuse`"),
+        Some(Errno::EPERM) => anyhow!("this container or service may not use /dev/fuse; give it `--device /dev/fuse`"),
         _ => anyhow!(
             "cannot open /dev/fuse ({error}); {INSTALL}, run `modprobe fuse`, and give a container `--device /dev/fuse`"
         ),
@@ -74,16 +74,24 @@ pub fn mount(config: &MountConfig) -> anyhow::Result<OwnedFd> {
     match nix::mount::mount(Some(&*source), path, Some(FILESYSTEM_TYPE), bits, Some(&*data)) {
         Ok(()) => return Ok(device.into()),
         Err(Errno::EPERM) => {}
+        Err(Errno::EACCES) => return Err(refusal(path, anyhow!(Errno::EACCES.desc()))),
         Err(errno) => bail!("cannot mount on {path:?}: {}", errno.desc()),
     }
     let flags: String = flags.map(|flag| format!(",{}", flag.1)).collect();
     let (ours, theirs) = UnixStream::pair()?;
     let options = format!("subtype=weightfs,noatime,fsname={source}{shared}{flags}");
-    fusermount(&["-o", &options], path, OwnedFd::from(theirs).into())?;
+    fusermount(&["-o", &options], path, OwnedFd::from(theirs).into()).map_err(|error| refusal(path, error))?;
     sys::receive_with_descriptors(ours.as_fd(), &mut [0])?
         .1
         .pop()
         .context("fusermount3 did not hand over the connection")
+}
+
+fn refusal(path: &Path, cause: anyhow::Error) -> anyhow::Error {
+    match Confinement::of_this_process().advice() {
+        Some(advice) => anyhow!("cannot mount on {path:?}: {advice} ({cause})"),
+        None => cause.context(format!("cannot mount on {path:?}")),
+    }
 }
 
 pub fn unmount(path: &Path, manner: Unmount) -> anyhow::Result<()> {

@@ -1,5 +1,6 @@
 //! Prometheus metrics. The only label is the mount point, so the number of series is bounded by the mounts.
 
+use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -11,9 +12,13 @@ use http_body_util::Full;
 use hyper_util::rt::TokioIo;
 use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge};
 use prometheus_client::registry::Registry;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::status::Status;
 use crate::text::printable;
+
+const MOST_CLIENTS: usize = 128;
+const CLIENT_LIMIT: Duration = Duration::from_secs(15);
 
 type Metric = (&'static str, &'static str, fn(&Status) -> f64);
 
@@ -90,12 +95,16 @@ pub fn serve(
         let _context = runtime.enter();
         tokio::net::TcpListener::from_std(listener)?
     };
-    let statuses = Arc::new(statuses);
+    // Work that has been handed to the blocking thread outlives its client, so clients queue here.
+    let statuses = Arc::new(tokio::sync::Mutex::new(statuses));
     let service = hyper::service::service_fn(move |request: http::Request<hyper::body::Incoming>| {
         let statuses = statuses.clone();
         async move {
             let (code, text) = match request.uri().path() {
-                "/metrics" => (200, tokio::task::spawn_blocking(move || render(&statuses())).await.unwrap_or_default()),
+                "/metrics" => {
+                    let statuses = statuses.lock_owned().await;
+                    (200, tokio::task::spawn_blocking(move || render(&statuses())).await.unwrap_or_default())
+                }
                 "/healthz" => (200, "ok\n".to_owned()),
                 _ => (404, "try /metrics\n".to_owned()),
             };
@@ -104,15 +113,19 @@ pub fn serve(
         }
     });
     let accept = async move {
-        let clients = Arc::new(tokio::sync::Semaphore::new(64));
-        while let Ok(permit) = clients.clone().acquire_owned().await {
+        let mut clients = VecDeque::<AbortOnDropHandle<_>>::new();
+        loop {
             let Ok((stream, _)) = listener.accept().await else { continue };
             let connection = hyper::server::conn::http1::Builder::new()
                 .keep_alive(false)
                 .serve_connection(TokioIo::new(stream), service.clone());
-            tokio::spawn(async move {
-                (tokio::time::timeout(Duration::from_secs(15), connection).await.is_ok(), drop(permit))
-            });
+            clients.retain(|client| !client.is_finished());
+            // If new clients waited for old ones, anyone could fail the liveness probe by holding connections.
+            if clients.len() == MOST_CLIENTS {
+                clients.pop_front();
+            }
+            clients.push_back(AbortOnDropHandle::new(tokio::spawn(tokio::time::timeout(CLIENT_LIMIT, connection))));
+            tokio::task::yield_now().await;
         }
     };
     std::thread::Builder::new().name("metrics".into()).spawn(move || runtime.block_on(accept))?;

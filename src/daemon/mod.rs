@@ -2,10 +2,13 @@
 //! and replaced at any moment, answers on it.
 
 pub mod channel;
+mod confinement;
 pub mod control;
+pub mod guest;
 pub mod kernel;
 pub mod metrics;
 pub mod mounts;
+mod sockets;
 mod supervisor;
 pub mod worker;
 

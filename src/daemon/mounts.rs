@@ -18,6 +18,13 @@ pub struct Mounted {
     pub root: PathBuf,
 }
 
+impl Mounted {
+    /// Whether its control socket is open to this process.
+    pub fn is_ours(&self) -> bool {
+        [0, self.owner].contains(&nix::unistd::geteuid().as_raw())
+    }
+}
+
 pub fn all() -> Vec<Mounted> {
     let table = std::fs::read("/proc/self/mountinfo").unwrap_or_default();
     table.split(|&byte| byte == b'\n').filter_map(parse).collect()

@@ -12,7 +12,7 @@ use anyhow::{Context, anyhow, bail};
 
 use super::channel::{self, Channel, Order, Report};
 use super::kernel::{self, Unmount};
-use super::{control, mounts};
+use super::{control, mounts, sockets};
 use crate::config::MountConfig;
 use crate::journal::Journal;
 use crate::memory::MemoryTier;
@@ -126,7 +126,7 @@ pub struct Supervisor {
     config: MountConfig,
     program: Program,
     pub connection: Connection,
-    listener: Option<UnixListener>,
+    listeners: Vec<UnixListener>,
     worker: Option<Worker>,
     restarts: u64,
     silent_starts: u32,
@@ -158,14 +158,16 @@ impl Supervisor {
     }
 
     fn new(config: MountConfig, program: Program, connection: Connection) -> Self {
-        let listener = control::listen(&connection.device_number);
-        let listener = listener.inspect_err(|error| tracing::warn!("status and restart will not work: {error}")).ok();
+        let listeners = sockets::listen(&connection.device_number).unwrap_or_else(|error| {
+            tracing::warn!("status and restart will not work: {error}");
+            Vec::new()
+        });
         let _memory = MemoryTier::join(&config.cache.directory).ok();
         Self {
             config,
             program,
             connection,
-            listener,
+            listeners,
             worker: None,
             restarts: 0,
             silent_starts: 0,
@@ -185,9 +187,10 @@ impl Supervisor {
                 continue;
             };
             let watched: Vec<_> =
-                [worker.channel.0.as_fd()].into_iter().chain(self.listener.as_ref().map(AsFd::as_fd)).collect();
-            if channel::readable(&watched, None)?.first() != Some(&0) {
-                self.serve_client();
+                [worker.channel.0.as_fd()].into_iter().chain(self.listeners.iter().map(AsFd::as_fd)).collect();
+            let ready = channel::readable(&watched, None)?;
+            if !ready.contains(&0) {
+                ready.into_iter().for_each(|position| self.serve_client(position - 1));
                 continue;
             }
             match worker.channel.receive(None) {
@@ -226,8 +229,8 @@ impl Supervisor {
         Ok(())
     }
 
-    fn serve_client(&mut self) {
-        let Some((command, client)) = self.listener.as_ref().and_then(control::accept) else { return };
+    fn serve_client(&mut self, listener: usize) {
+        let Some((command, client)) = control::accept(&self.listeners[listener]) else { return };
         if let Some(path) = control::path_to_refresh(&command) {
             return self.pass_on(&Order::Refresh { path }, &client);
         }

@@ -18,7 +18,6 @@ use crate::intent::selection::{Filter, Selection};
 use crate::intent::warm;
 use crate::journal::Journal;
 use crate::origin::Access;
-use crate::status::Status;
 use crate::{logging, sys};
 
 /// How long a planned handover waits for requests that the kernel cannot resend.
@@ -65,7 +64,7 @@ fn serve(channel: &Arc<Channel>) -> anyhow::Result<()> {
     let (_context, reporter) = (runtime.enter(), channel.clone());
     let answered = move || drop(reporter.send(&Report::Answered, &[]));
     let connection = (descriptors.pop().context("no device")?, OwnedFd::from(journal));
-    let session = Session::take_over((*config).clone(), blocks.clone(), connection, &device_number, answered)?;
+    let session = Session::take_over((*config).clone(), blocks.clone(), connection, &device_number, restarts, answered)?;
     channel.send(&Report::Serving, &[])?;
     let (upkeep, is_offline) = (blocks.clone(), config.offline);
     std::thread::Builder::new().name("upkeep".into()).spawn(move || {
@@ -79,7 +78,7 @@ fn serve(channel: &Arc<Channel>) -> anyhow::Result<()> {
     }
     let (fs, its_fs, channel) = (session.fs.clone(), session.fs.clone(), channel.clone());
     let orders = std::thread::Builder::new().name("orders".into());
-    let orders = orders.spawn(move || obey(&channel, &its_fs, &config, restarts))?;
+    let orders = orders.spawn(move || obey(&channel, &its_fs, &config))?;
     session.run()?;
     let its_fs = fs.clone();
     runtime.block_on(runtime.spawn(async move { its_fs.shut_down().await }))?;
@@ -123,13 +122,13 @@ async fn warm_root(blocks: Arc<Blocks>, cache_directory: PathBuf) {
     }
 }
 
-fn obey(channel: &Channel, fs: &Arc<Fs>, config: &MountConfig, restarts: u64) {
-    let supervisor_pid = nix::unistd::getppid().as_raw() as u32;
+fn obey(channel: &Channel, fs: &Arc<Fs>, config: &MountConfig) {
     loop {
         match channel.receive(Some(Duration::from_millis(250))) {
             Ok(Some((Order::Status, mut clients))) => {
-                let status = Status { restarts, supervisor_pid, ..fs.status() };
-                clients.pop().into_iter().for_each(|client| control::answer(&client.into(), Ok(&status)));
+                if let Some(client) = clients.pop() {
+                    control::answer(&client.into(), Ok(fs.status()));
+                }
             }
             Ok(Some((Order::Refresh { path }, mut clients))) => {
                 let wait = fs.refresh(&path);

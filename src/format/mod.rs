@@ -24,7 +24,7 @@ pub use names::{
 pub const MAX_HEADER_SIZE: u64 = 64 << 20;
 pub const MAX_TENSORS: usize = 1_000_000;
 
-#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Format {
     Safetensors,

@@ -33,6 +33,8 @@ pub struct Caller {
     pub is_resent: bool,
     /// 0 for a thread outside our PID namespace.
     pub thread: u32,
+    pub user: u32,
+    group: u32,
     /// Fires when the kernel says that the thread has a signal.
     pub interrupt: Arc<Notify>,
 }
@@ -44,6 +46,8 @@ impl Caller {
             request: Self::request_id(id),
             is_resent: id & RESENT != 0,
             thread: request.pid(),
+            user: request.uid(),
+            group: request.gid(),
             interrupt: Arc::default(),
         }
     }
@@ -54,6 +58,11 @@ impl Caller {
 
     pub fn process(&self) -> u32 {
         self.status_fields(&["Tgid:"]).first().and_then(|id| id.parse().ok()).unwrap_or(0)
+    }
+
+    pub fn is_in_group(&self, group: u32) -> bool {
+        let others = self.status_fields(&["Groups:"]).concat();
+        self.group == group || others.split(' ').any(|other| other.parse() == Ok(group))
     }
 
     /// For work that is safe to drop halfway.

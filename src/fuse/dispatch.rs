@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use fuser::{
-    BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, Generation, INodeNo, KernelConfig, LockOwner, OpenFlags,
-    Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyOpen,
+    BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, Generation, INodeNo, IoctlFlags, KernelConfig, LockOwner, OpenFlags,
+    Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyOpen,
     ReplyStatfs, ReplyWrite, Request, RequestId, TimeOrNow, WriteFlags,
 };
 
@@ -225,7 +225,31 @@ impl Filesystem for Dispatcher {
 
     fn releasedir(&self, _: &Request, _: INodeNo, handle: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
         self.0.cursors.release(handle.0);
+        self.0.answers.release(handle.0);
         reply.ok();
+    }
+
+    fn ioctl(
+        &self,
+        request: &Request,
+        node: INodeNo,
+        handle: FileHandle,
+        _: IoctlFlags,
+        command: u32,
+        question: &[u8],
+        _: u32,
+        reply: ReplyIoctl,
+    ) {
+        if command != sys::QUESTION {
+            return reply.error(Errno::ENOTTY);
+        }
+        let question = question.to_vec();
+        self.0.spawn(request, async move |fs, caller| {
+            match caller.unless_interrupted(fs.answer(&caller, node.0, handle.0, &question)).await {
+                Ok(part) => reply.ioctl(part.len() as i32, &part),
+                Err(errno) => reply.error(errno),
+            }
+        });
     }
 
     fn fsyncdir(&self, _: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {

@@ -11,6 +11,7 @@ mod open;
 mod open_to_write;
 mod pages;
 mod passthrough;
+mod questions;
 mod read;
 mod session;
 mod side_threads;
@@ -39,6 +40,7 @@ use crate::status::{CacheStatus, Counters, Status};
 use crate::text;
 use crate::tree::{self, Reading, Stage, Tree};
 use passthrough::Passthrough;
+pub use questions::{Question, Subject};
 pub use session::Session;
 use table::Table;
 
@@ -56,6 +58,7 @@ pub struct Fs {
     /// What this process has attached to each handle of an object.
     open_files: Mutex<HashMap<u64, Arc<OpenFile>>>,
     cursors: folders::Cursors,
+    answers: questions::Answers,
     passthrough: Passthrough,
     pages: Arc<pages::MountPages>,
     threads: threads::Threads,
@@ -65,6 +68,8 @@ pub struct Fs {
     on_first_answer: Mutex<Option<Box<dyn FnOnce() + Send>>>,
     can_resend: bool,
     device_number: String,
+    restarts: u64,
+    supervisor_pid: u32,
     earlier: Counters,
     served_bytes: AtomicU64,
     read_errors: AtomicU64,
@@ -78,6 +83,8 @@ struct Connection<'a> {
     device_number: &'a str,
     readahead: u64,
     can_resend: bool,
+    /// Serving processes that have had it before.
+    restarts: u64,
 }
 
 struct OpenFile {
@@ -98,7 +105,7 @@ impl Fs {
         (journal, inherited): (Arc<Journal>, &Inheritance),
         connection: Connection<'_>,
     ) -> std::io::Result<Arc<Self>> {
-        let Connection { device, device_number, readahead, can_resend } = connection;
+        let Connection { device, device_number, readahead, can_resend, restarts } = connection;
         if config.is_volume {
             let journal = journal.clone();
             let record = move |name: &str| journal.put(&format!("proof/{name}"), &name);
@@ -112,6 +119,7 @@ impl Fs {
             table: Mutex::new(Table::new(journal.clone(), inherited)),
             open_files: Mutex::default(),
             cursors: folders::Cursors::new(journal.clone(), inherited),
+            answers: questions::Answers::new(),
             passthrough: Passthrough::new(device.try_clone()?, journal.clone()),
             pages: pages::MountPages::start(device, &config.mount_point, device_number)?,
             threads: threads::Threads::new(journal.clone(), inherited),
@@ -123,6 +131,8 @@ impl Fs {
             read_errors: AtomicU64::new(0),
             runtime: tokio::runtime::Handle::current(),
             can_resend,
+            restarts,
+            supervisor_pid: nix::unistd::getppid().as_raw() as u32,
             device_number: device_number.to_owned(),
             config,
             blocks,
@@ -146,6 +156,8 @@ impl Fs {
             source: self.config.store.source.to_string(),
             version: env!("CARGO_PKG_VERSION").to_owned(),
             pid: std::process::id(),
+            supervisor_pid: self.supervisor_pid,
+            restarts: self.restarts,
             writable: self.config.rights.create,
             passthrough: passthrough_off_reason.is_none(),
             passthrough_off_reason,
@@ -162,7 +174,6 @@ impl Fs {
             models: self.loads.statuses(&self.config.cache.directory),
             saves_in_progress: self.tree.drafts().iter().filter(is_in_progress).count() as u64,
             failed_saves: self.tree.failed_saves(),
-            ..Status::default()
         }
     }
 

@@ -42,6 +42,7 @@ impl Session {
         blocks: Arc<Blocks>,
         (device, journal): (OwnedFd, OwnedFd),
         device_number: &str,
+        restarts: u64,
         on_first_answer: impl FnOnce() + Send + 'static,
     ) -> anyhow::Result<Self> {
         let (journal, inherited) = Journal::take_over(journal.into())?;
@@ -61,7 +62,7 @@ impl Session {
         let may_raise = File::options().write(true).open(&readahead_file).is_ok();
         let readahead = if may_raise { READAHEAD } else { DEFAULT_READAHEAD };
         let acl = if config.audience == Audience::Root { SessionACL::RootAndOwner } else { SessionACL::All };
-        let connection = Connection { device: &device, device_number, readahead, can_resend };
+        let connection = Connection { device: &device, device_number, readahead, can_resend, restarts };
         let fs = Fs::new(config, blocks, (journal, &inherited), connection)?;
         *fs.on_first_answer.lock() = Some(Box::new(on_first_answer));
 

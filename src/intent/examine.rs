@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::header;
 use crate::blocks::{Blob, Blocks};
@@ -19,7 +19,7 @@ const DATA_EXTENSIONS: &[&str] = &[
     "webp", "gif", "mp4", "wav", "flac", "mp3",
 ];
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Problem {
     pub path: String,
     pub problem: String,

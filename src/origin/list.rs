@@ -61,7 +61,16 @@ impl Store {
 
     /// Finds out within seconds whether a folder can be used, and if not, says what to change.
     pub async fn check(&self, folder: &str) -> anyhow::Result<Access> {
-        self.origin.check(self, &join_path(folder, "")).await
+        let outcome = self.origin.check(self, &join_path(folder, "")).await;
+        let is_unreachable =
+            |error: &anyhow::Error| error.downcast_ref::<StoreError>().is_some_and(|error| error.status == 0);
+        match (outcome, self.config().endpoint_without_bucket()) {
+            (Err(error), Some(endpoint)) if !is_unreachable(&error) => {
+                let cause = error.root_cause();
+                anyhow::bail!("the endpoint has the bucket's name in it; use --endpoint-url {endpoint}: {cause}")
+            }
+            (outcome, _) => outcome,
+        }
     }
 
     /// The first step of a check, for a store that has buckets.
@@ -73,6 +82,9 @@ impl Store {
     pub(super) fn explain(&self, error: StoreError) -> anyhow::Error {
         let (bucket, endpoint) = (&self.config().source.bucket, self.config().endpoint_name());
         let advice = match error.kind {
+            _ if ["InvalidBucketName", "InvalidResourceName"].contains(&&*error.code) => {
+                format!("{bucket} is not a valid bucket name; those have 3 to 63 small letters, digits and hyphens")
+            }
             ErrorKind::NoBucket | ErrorKind::NotFound => format!("{endpoint} has no bucket {bucket}; check its name"),
             ErrorKind::Transient if error.message.contains("not valid for name") => {
                 format!("the certificate of {endpoint} is for another name; use that one in --endpoint-url")

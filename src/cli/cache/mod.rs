@@ -1,8 +1,10 @@
 //! `weightfs cache`.
 
+mod models;
+
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use anyhow::{Context, ensure};
 use serde::Serialize;
@@ -12,6 +14,7 @@ use super::output::{self, percent};
 use super::target::Target;
 use crate::catalog::{self, Label};
 use crate::options::{CacheOptions, StoreOptions, parse_mebibytes};
+use crate::status::seconds_since_1970;
 use crate::text::{is_within, size};
 use crate::tree::failed;
 
@@ -37,6 +40,9 @@ pub struct Arguments {
     /// For prune: remove the bytes of failed saves, which exist nowhere else, in place of cached objects
     #[arg(long, conflicts_with = "keep")]
     failed_saves: bool,
+    /// For list: show each object, least recently used first, and not each model
+    #[arg(long)]
+    files: bool,
     /// Print the objects concerned as JSON
     #[arg(long)]
     json: bool,
@@ -46,7 +52,7 @@ pub struct Arguments {
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Action {
-    /// Show the objects, least recently used first
+    /// Show the models, with a line for each version and for what is pinned
     List,
     /// Remove the objects that are neither pinned nor in use
     Prune,
@@ -68,6 +74,7 @@ struct Row {
     pinned: bool,
     /// Seconds since 1970.
     last_used: u64,
+    modified: i64,
     #[serde(skip_serializing_if = "Option::is_none")]
     bad_blocks: Option<u64>,
 }
@@ -121,16 +128,18 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let (usage, bad_blocks) = (cache.usage(), rows.iter().filter_map(|row| row.bad_blocks).sum::<u64>());
     if arguments.json {
         output::json(&serde_json::json!({ "directory": config.directory, "used_bytes": usage.used, "objects": rows }))?;
+    } else if arguments.action == Action::List && !arguments.files {
+        models::show(&rows);
+        say!("{} in {:?}", size(usage.used), config.directory);
     } else {
         let describe = |row: &Row| {
-            let unused = Duration::from_secs(seconds_since_1970(SystemTime::now()).saturating_sub(row.last_used));
             let note = row
                 .bad_blocks
                 .map_or(if row.pinned { "pinned" } else { "" }.to_owned(), |bad| format!("{bad} bad blocks"));
             [
                 size(row.bytes),
                 percent(row.cached_bytes, row.bytes),
-                format!("{:#} ago", indicatif::HumanDuration(unused)),
+                output::ago(row.last_used),
                 note,
                 row.url.clone(),
             ]
@@ -208,10 +217,7 @@ fn act(
         cached_bytes: entry.cached_bytes,
         pinned: entry.pinned,
         last_used: seconds_since_1970(entry.last_used),
+        modified: label.modified,
         bad_blocks,
     }))
-}
-
-fn seconds_since_1970(time: SystemTime) -> u64 {
-    time.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_secs())
 }

@@ -1,0 +1,98 @@
+//! `status` and `inspect` for those who may use a mount but do not own it. They ask by an ioctl on a folder of it, so
+//! the kernel has checked their right to be there, and the control socket stays closed to them.
+
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use bytes::Bytes;
+use fuser::{Errno, INodeNo};
+use serde::{Deserialize, Serialize};
+
+use super::caller::Caller;
+use super::table::Content;
+use super::{Fs, Result};
+use crate::intent::report::Report;
+use crate::sys::QUESTION_SIZE;
+use crate::text::join_path;
+
+const MOST_KEPT_BYTES: u64 = 64 << 20;
+const KEPT_FOR: Duration = Duration::from_secs(10);
+
+/// It is sent as JSON, padded with spaces. The answer is the JSON of a `Result`, a part at a time.
+#[derive(Serialize, Deserialize)]
+pub struct Question {
+    pub subject: Subject,
+    /// 0 asks afresh, and any other goes on with the answer that this descriptor has begun.
+    pub offset: usize,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Subject {
+    /// Only at the mount's root, since a bind mount of a folder should show nothing of the rest.
+    Status,
+    /// The folder, or a file in it.
+    Inspect { name: Option<String> },
+}
+
+/// The answers that are being read, by the folder's handle.
+pub(super) struct Answers {
+    begun: moka::sync::Cache<u64, Bytes>,
+    /// One is made at a time, which bounds the memory and the requests that guests can cause.
+    turn: tokio::sync::Mutex<()>,
+}
+
+impl Answers {
+    pub fn new() -> Self {
+        let builder = moka::sync::Cache::builder().max_capacity(MOST_KEPT_BYTES).time_to_idle(KEPT_FOR);
+        let begun = builder.weigher(|_, answer: &Bytes| answer.len().min(MOST_KEPT_BYTES as usize / 2) as u32).build();
+        Self { begun, turn: Default::default() }
+    }
+
+    pub fn release(&self, handle: u64) {
+        self.begun.invalidate(&handle);
+    }
+}
+
+impl Fs {
+    pub(super) async fn answer(&self, caller: &Caller, node: u64, handle: u64, question: &[u8]) -> Result<Bytes> {
+        let folder = self.table.lock().node(node)?.clone();
+        // A pod has no business with its node's cache.
+        if self.config.is_volume || !matches!(folder.content, Content::Directory) {
+            return Err(Errno::ENOTTY);
+        }
+        let Question { subject, offset } = serde_json::from_slice(question).map_err(|_| Errno::EINVAL)?;
+        let answer = match offset {
+            0 => {
+                let _turn = self.answers.turn.lock().await;
+                let answer = match subject {
+                    Subject::Status if node != INodeNo::ROOT.0 => return Err(Errno::EACCES),
+                    Subject::Status => encode(Ok(tokio::task::block_in_place(|| self.status()))),
+                    Subject::Inspect { name } => encode(self.inspect(caller, &folder.path, name).await),
+                };
+                self.answers.begun.insert(handle, answer.clone());
+                answer
+            }
+            _ => self.answers.begun.get(&handle).ok_or(Errno::EAGAIN)?,
+        };
+        Ok(answer.slice(offset.min(answer.len())..offset.saturating_add(QUESTION_SIZE).min(answer.len())))
+    }
+
+    async fn inspect(&self, caller: &Caller, folder: &str, name: Option<String>) -> anyhow::Result<Report> {
+        let config = &self.config;
+        let bit = match caller.user == config.uid {
+            true => 0o400,
+            false if caller.is_in_group(config.gid) => 0o040,
+            false => 0o004,
+        };
+        ensure!(config.file_mode & bit != 0, "the mount's --file-mode does not let you read its files");
+        ensure!(!config.offline, "the mount is offline, and a description needs the store");
+        let is_a_name = |name: &String| !name.contains('/') && !["", ".", ".."].contains(&&**name);
+        ensure!(name.as_ref().is_none_or(is_a_name), "that is no file's name");
+        let target = name.map_or(folder.to_owned(), |name| join_path(folder, &name));
+        Report::of(&self.blocks, &target).await.with_context(|| format!("cannot inspect {}{target}", config.store.source))
+    }
+}
+
+fn encode(outcome: anyhow::Result<impl Serialize>) -> Bytes {
+    serde_json::to_vec(&outcome.map_err(|error| format!("{error:#}"))).expect("its keys are all text").into()
+}
