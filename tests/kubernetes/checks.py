@@ -182,6 +182,13 @@ class Checks:
         assert self.status("second")["fetched_bytes"] == 0
         return "a second pod fetches no weights"
 
+    def writable_volume(self):
+        for name, attributes in (("writer", {"writable": "true"}), ("no-writer", {})):
+            self.pod(name, self.inline("s3", prefix="out", **attributes), "--save", f"/model/{name}", "a checkpoint")
+        assert [self.output("writer"), self.output("no-writer")] == ["saved", "save: Read-only file system"]
+        assert (self.store.keys("out/"), self.store.get("out/writer")) == (["writer"], b"a checkpoint")
+        return "a pod that is not root saves to a writable volume, and to no other"
+
     def missing_right(self):
         keys = self.store.limited_keys("b/")
         self.secret("only-b", keys["AccessKeyId"], keys["SecretAccessKey"], keys["SessionToken"])
@@ -351,7 +358,7 @@ def main():
     try:
         checks = Checks(work, sys.argv[2])
         steps = [checks.both_kinds_of_volume, checks.second_pod, checks.missing_right, checks.plain_reasons]
-        steps += [checks.from_the_hub, checks.upgrades, checks.rotated_token, checks.pod_identity]
+        steps += [checks.writable_volume, checks.from_the_hub, checks.upgrades, checks.rotated_token, checks.pod_identity]
         steps += [checks.edited_options, checks.refused_across_a_restart, checks.fleet]
         steps += [checks.examples, checks.no_mount_left]
         chosen = sys.argv[3:]

@@ -119,6 +119,44 @@ fn inspect_describes_a_model_and_names_what_is_broken() {
 }
 
 #[test]
+fn inspect_sums_up_the_one_format_that_a_loader_reads() {
+    let site = Site::new();
+    let shards = put_model(&site.s3, 0);
+    site.s3.put("m/model.fp16.safetensors", shards[0].clone());
+    let summary = site.succeed(&["inspect", "s3://models/m"]);
+    assert!(summary.contains("A loader reads 48.00 MiB: 12 tensors in 3 files"), "{summary}");
+    assert_eq!((summary.matches("duplicate").count(), summary.matches("m/model-*-of-00003").count()), (3, 1));
+    let lists_tensors = |flags: &[&str]| {
+        site.succeed(&[&["inspect", "s3://models/m/model.fp16.safetensors"], flags].concat()).contains("layers.0.weight")
+    };
+    assert_eq!([lists_tensors(&[]), lists_tensors(&["--tensors"])], [false, true]);
+}
+
+#[test]
+fn the_cache_is_listed_by_model_version_and_pin() {
+    let site = Site::new();
+    put_model(&site.s3, 0);
+    site.succeed(&["warm", "s3://models/m", "--pin"]);
+    put_model(&site.s3, 1);
+    for name in ["loras/a.bin", "loras/b.bin"] {
+        site.s3.put(name, "x");
+    }
+    site.succeed(&["warm", "s3://models/m", "s3://models/loras"]);
+    let listing = site.succeed(&["cache", "list"]);
+    let lines = listing.lines().filter(|line| line.contains("s3://")).map(|line| line.split_whitespace().collect());
+    let told: Vec<String> = lines.map(|words: Vec<_>| [&words[3..4], &words[7..]].concat().join(" ")).collect();
+    let expected = [
+        "1 s3://models/loras/a.bin",
+        "1 s3://models/loras/b.bin",
+        "2 pinned s3://models/m/",
+        "3 s3://models/m/",
+        "3 replaced pinned s3://models/m/",
+    ];
+    assert_eq!(told, expected, "{listing}");
+    assert_eq!(site.succeed(&["cache", "list", "--files"]).matches("s3://").count(), 10);
+}
+
+#[test]
 fn doctor_reports_each_check() {
     let site = Site::new();
     site.s3.put("a", "x");

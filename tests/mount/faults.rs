@@ -1,6 +1,5 @@
 use std::fs::{self, File};
 use std::process::{Command, Stdio};
-use std::time::Duration;
 
 use nix::errno::Errno;
 
@@ -9,6 +8,8 @@ use crate::support::*;
 #[test]
 fn a_mapped_load_survives_every_kind_of_fault() {
     let faults = [
+        Fault::Status(408),
+        Fault::Status(429),
         Fault::Status(500),
         Fault::Status(503),
         Fault::ProxyPage,
@@ -53,8 +54,8 @@ fn a_load_waits_out_an_outage() {
     site.s3.fail_every(1, Fault::Outage);
     std::thread::scope(|scope| {
         scope.spawn(|| assert!(mapping[..] == bytes));
-        std::thread::sleep(Duration::from_secs(3));
-        assert!(site.status().last_store_error.is_some());
+        eventually("a lasting outage", || site.log().contains("the store is in trouble"));
+        assert_eq!(site.status().store_errors[0].kind, "unanswered");
         site.s3.heal();
     });
 }
@@ -84,11 +85,13 @@ fn a_killed_reader_is_released_while_the_store_is_silent() {
     site.s3.fail(|request| {
         request.header("range").is_some_and(|range| !range.starts_with("bytes=0-")).then_some(Fault::Silence)
     });
-    for flags in [&[][..], &["iflag=direct"]] {
+    for (block, flags) in [(4, &[][..]), (7, &["iflag=direct"])] {
         let input = format!("if={}", site.path("a").display());
-        let mut reader =
-            Command::new("dd").args([&input, "bs=1M", "skip=4"]).args(flags).stdout(Stdio::null()).spawn().unwrap();
-        std::thread::sleep(Duration::from_millis(500));
+        let (skip, start) = (format!("skip={block}"), format!("bytes={}-", block * MIB));
+        let mut reader = Command::new("dd").args([&input, "bs=1M", &skip]).args(flags).stdout(Stdio::null()).spawn().unwrap();
+        let is_its_read = |request: &http::Request| request.header("range").is_some_and(|range| range.starts_with(&start));
+        eventually("the read waiting", || site.s3.count(is_its_read) > 0);
+        assert!(reader.try_wait().unwrap().is_none());
         reader.kill().unwrap();
         eventually("the reader gone", || reader.try_wait().unwrap().is_some());
     }

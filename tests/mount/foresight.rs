@@ -3,7 +3,6 @@
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
-use std::time::Duration;
 
 use crate::prefetch::{put_model, shard_name};
 use crate::support::*;
@@ -36,7 +35,7 @@ fn is_cached(site: &Site, folder: &str) -> bool {
 }
 
 fn fetches_no_weights(site: &Site) -> bool {
-    std::thread::sleep(Duration::from_millis(500));
+    site.wait_until_idle();
     site.s3.take_sent() < MIB
 }
 
@@ -98,7 +97,7 @@ fn one_process_reading_the_config_says_nothing_of_another() {
     site.mount(&[]);
     assert!(site.shell("cat m/config.json").output().unwrap().status.success());
     let _open = [1, 2].map(|n| map(site.path(&shard_name(n))));
-    std::thread::sleep(Duration::from_millis(500));
+    site.wait_until_idle();
     assert!(site.s3.take_sent() <= 4 * MIB);
 }
 
@@ -137,7 +136,7 @@ fn a_shard_of_a_dataset_brings_no_other() {
         (0..8).for_each(|number| drop(site.s3.put(&key(number), random(number, 5 * MIB))));
         site.mount(&[]);
         fs::read(site.path(&key(1))).unwrap();
-        std::thread::sleep(Duration::from_millis(300));
+        site.wait_until_idle();
         assert_eq!(site.s3.take_sent(), 5 * MIB, "{name}");
     }
 }

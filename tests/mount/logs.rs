@@ -61,6 +61,9 @@ fn a_log_whose_upload_failed_is_tried_again_at_its_close() {
 
 #[test]
 fn a_log_stays_one_through_kills_of_the_serving_process() {
+    if lacks(Need::Resend) {
+        return;
+    }
     let site = Site::writable(&[]);
     let mut writer = site.shell("exec > a.log; n=0; while echo $n; do n=$((n+1)); done").spawn().unwrap();
     for _ in 0..30 {

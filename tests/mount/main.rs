@@ -19,6 +19,7 @@ mod renames;
 mod restarts;
 mod rollouts;
 mod staging;
+mod status;
 mod stores;
 mod support;
 mod uploads;

@@ -76,6 +76,9 @@ fn a_saved_file_and_one_sealed_in_another_boot_become_durable() {
 
 #[test]
 fn kills_during_loads_and_drains_give_no_wrong_byte() {
+    if lacks(Need::Resend) {
+        return;
+    }
     for flags in &WAYS[..2] {
         let site = Site::new();
         let objects: Vec<_> = (0..6).map(|n| site.s3.put(&n.to_string(), random(n, 40 * MIB))).collect();

@@ -13,10 +13,13 @@ const FAULTS: [Fault; 4] = [Fault::Status(500), Fault::Status(503), Fault::Trunc
 
 #[test]
 fn the_mount_agrees_with_a_map() {
-    (0..std::env::var("WEIGHTFS_SEEDS").map_or(4, |count| count.parse().unwrap())).for_each(run);
+    let with_kills = !lacks(Need::Resend);
+    for seed in 0..std::env::var("WEIGHTFS_SEEDS").map_or(4, |count| count.parse().unwrap()) {
+        run(seed, with_kills);
+    }
 }
 
-fn run(seed: u64) {
+fn run(seed: u64, with_kills: bool) {
     let (site, mut rng) = (Site::new(), fastrand::Rng::with_seed(seed));
     site.s3.quirks().versioned = true;
     let mut flags = vec!["--writable", "--max-cache-size", "14", "--max-staging-size", "40", "--part-size", "5MiB"];
@@ -47,7 +50,7 @@ fn run(seed: u64) {
             }
             (5, _) => site.s3.fail_every(rng.u32(4..9), FAULTS[rng.usize(..FAULTS.len())]),
             (6, _) => site.s3.heal(),
-            (7, _) if rng.bool() => kill_server(&site),
+            (7, _) if rng.bool() && with_kills => kill_server(&site),
             (7, _) => {
                 open.clear();
                 site.unmount();

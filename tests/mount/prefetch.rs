@@ -1,5 +1,6 @@
 use std::fs;
-use std::time::Duration;
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
 
 use bytes::Bytes;
 use weightfs::demo::checkpoint::safetensors;
@@ -71,7 +72,7 @@ fn the_settings_of_a_pipeline_bring_no_weights() {
     for path in ["model_index.json", "m/config.json", "m/model.safetensors.index.json"] {
         fs::read(site.path(path)).unwrap();
     }
-    std::thread::sleep(Duration::from_millis(500));
+    site.wait_until_idle();
     assert!(site.s3.take_sent() <= 4 * MIB);
 }
 
@@ -85,7 +86,7 @@ fn the_config_brings_the_index_and_the_index_only_headers() {
     eventually("the index fetched", || count("index.json") == 1);
     fs::read(site.path("m/model.safetensors.index.json")).unwrap();
     eventually("the headers fetched", || count(".safetensors") >= 3);
-    std::thread::sleep(Duration::from_millis(500));
+    site.wait_until_idle();
     assert_eq!(count("index.json"), 1);
     assert!(site.s3.take_sent() <= 4 * MIB);
 }
@@ -147,4 +148,40 @@ fn files_with_bad_headers_and_indexes_read_back_unchanged() {
     all.iter().for_each(|(bytes, key)| assert!(fs::read(site.path(key)).unwrap() == *bytes, "{key}"));
     assert_eq!(site.status().restarts, 0);
     assert!(site.s3.state().requests.iter().all(|request| !request.key.contains("secret")));
+}
+
+#[test]
+fn a_read_outranks_the_guesses_that_fill_the_window() {
+    let site = Site::new();
+    let bytes = site.s3.put("a.bin", random(1, 200 * MIB));
+    site.mount(&["--prefetch", "model", "--memory-target", "32", "--no-passthrough"]);
+    let last = format!("bytes={}-", 199 * MIB);
+    let is_guess = move |range: &str| !range.starts_with("bytes=0-") && !range.starts_with(&last);
+    site.s3.fail(move |request| request.header("range").is_some_and(&is_guess).then_some(Fault::Silence));
+    let file = direct(site.path("a.bin"));
+    eventually("guesses in flight", || site.s3.count(|request| request.key == "a.bin") > 2);
+    let reader = std::thread::spawn(move || read_at(&file, 199 * MIB, 100).unwrap());
+    eventually("the read answered while no guess is", || reader.is_finished());
+    assert!(reader.join().unwrap() == bytes[199 * MIB..][..100]);
+}
+
+#[test]
+fn a_signal_ends_the_wait_in_open_and_the_open_succeeds() {
+    if lacks(Need::Passthrough) {
+        return;
+    }
+    let site = Site::new();
+    let size = site.s3.put("a.bin", random(1, 64 * MIB)).len() as u64;
+    site.mount(&["--prefetch", "model"]);
+    // The file would be whole within the time that an open waits.
+    site.s3.state().bytes_a_second = Some(4e6);
+    let mut shell = site.shell("trap : USR1; exec 3< a.bin && echo opened; read -r end");
+    let mut loader = shell.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    eventually("the open waiting", || site.status().counters.fetched_bytes > 4 << 20);
+    assert!(site.status().counters.served_bytes == 0 && fs::read_link(format!("/proc/{}/fd/3", loader.id())).is_err());
+    signal(loader.id(), nix::sys::signal::SIGUSR1);
+    let said = BufReader::new(loader.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    let counters = site.status().counters;
+    assert!(said == "opened" && counters.fetched_bytes < size && counters.passthrough_opens == 0, "{counters:?}");
+    loader.wait().unwrap();
 }

@@ -1,9 +1,17 @@
 use std::fs::{self, File};
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt};
 
 use nix::errno::Errno;
 
 use crate::support::*;
+
+/// The most that hedges can have added. A busy machine causes a few.
+fn hedged_bytes(site: &Site) -> usize {
+    let requests = site.s3.state().requests.clone();
+    let ranges = requests.iter().filter_map(|request| request.header("range")?["bytes=".len()..].split_once('-'));
+    let longest = ranges.map(|(first, last)| last.parse::<usize>().unwrap() + 1 - first.parse::<usize>().unwrap()).max();
+    site.status().counters.hedges as usize * longest.unwrap_or(0)
+}
 
 #[test]
 fn files_of_every_size_read_back_cold_warm_and_after_a_remount() {
@@ -17,8 +25,14 @@ fn files_of_every_size_read_back_cold_warm_and_after_a_remount() {
                 assert!(fs::read(site.path(&format!("d/{size}"))).unwrap() == *bytes, "{size} {flags:?}");
                 assert!(*size == 0 || map(site.path(&format!("d/{size}")))[..] == *bytes);
             }
-            let sent = site.s3.take_sent();
-            assert!(flags.contains(&"0") || pass == 0 && sent >= sizes.iter().sum() || sent == 0, "{sent} {flags:?}");
+            let (sent, all) = (site.s3.take_sent(), sizes.iter().sum::<usize>());
+            let (least, most) = match pass {
+                // With no cache, the second open of each may fetch it again.
+                _ if flags.contains(&"0") => (all, 2 * all),
+                0 => (all, all),
+                _ => (0, 0),
+            };
+            assert!((least..=most + hedged_bytes(&site)).contains(&sent), "{sent} {flags:?}");
             site.unmount();
         }
     }
@@ -31,7 +45,7 @@ fn shared_mappings_direct_reads_and_many_threads_agree() {
     let bytes = site.s3.put("a", random(1, 24 * MIB + 5));
     site.mount(&[]);
     for _cold_then_warm in 0..2 {
-        let direct = File::options().read(true).custom_flags(nix::libc::O_DIRECT).open(site.path("a")).unwrap();
+        let direct = direct(site.path("a"));
         let file = File::open(site.path("a")).unwrap();
         // SAFETY: the file never changes.
         let shared = unsafe { memmap2::Mmap::map(&file) }.unwrap();
@@ -57,6 +71,9 @@ fn shared_mappings_direct_reads_and_many_threads_agree() {
 
 #[test]
 fn a_cached_file_gets_passthrough_beside_an_older_mapping_and_keeps_its_inode() {
+    if lacks(Need::Passthrough) {
+        return;
+    }
     let site = Site::new();
     let bytes = site.s3.put("a", random(2, 8 * MIB));
     site.mount(&[]);
@@ -67,9 +84,18 @@ fn a_cached_file_gets_passthrough_beside_an_older_mapping_and_keeps_its_inode() 
     assert!(read_at(&warm, 0, bytes.len()).unwrap() == bytes && cold[..] == bytes);
     assert_eq!([warm.metadata().unwrap().ino(), fs::metadata(site.path("a")).unwrap().ino()], [inode; 2]);
     let after = site.status();
-    assert_eq!(after.counters.passthrough_opens, u64::from(after.passthrough));
+    assert_eq!((after.passthrough, after.counters.passthrough_opens), (true, 1));
     assert_eq!(after.counters.served_bytes, before.counters.served_bytes);
-    assert_eq!(site.log().matches("passthrough is off").count(), usize::from(!after.passthrough));
+}
+
+#[test]
+fn without_passthrough_a_cached_file_is_served_and_the_log_says_why_once() {
+    let site = Site::new();
+    let bytes = site.s3.put("a", random(2, 8 * MIB));
+    site.succeed(&["warm", "s3://models/a"]);
+    site.mount(&["--no-passthrough"]);
+    (0..2).for_each(|_| assert!(map(site.path("a"))[..] == bytes));
+    assert_eq!((site.status().counters.passthrough_opens, site.log().matches("passthrough is off").count()), (0, 1));
 }
 
 #[test]
@@ -93,8 +119,8 @@ fn two_mounts_on_one_cache_fetch_each_byte_once() {
     let sites = [&first, &second];
     sites.iter().for_each(|site| site.mount(&["--cache", first.cache().to_str().unwrap()]));
     std::thread::scope(|scope| sites.map(|site| scope.spawn(|| assert!(map(site.path("a"))[..] == bytes))).map(drop));
-    let hedged = sites.iter().any(|site| site.status().counters.hedges > 0);
-    assert!(first.s3.take_sent() == bytes.len() || hedged);
+    let (sent, hedged) = (first.s3.take_sent(), sites.map(hedged_bytes).iter().sum::<usize>());
+    assert!((bytes.len()..=bytes.len() + hedged).contains(&sent), "{sent}");
 }
 
 #[test]
@@ -140,4 +166,24 @@ fn a_read_only_mount_refuses_every_change() {
     ] {
         assert_eq!(errno(outcome), Some(Errno::EROFS));
     }
+}
+
+#[test]
+fn the_serving_process_keeps_to_its_memory_target() {
+    let site = Site::new();
+    let bytes = site.s3.put("a.bin", random(1, 400 * MIB));
+    // Blocks have nowhere to go, and their reader takes none until the prefetch has had its way.
+    site.mount(&["--memory-target", "64", "--max-cache-size", "0", "--max-borrowed-memory", "0", "--prefetch", "model"]);
+    let status = format!("/proc/{}/status", site.status().pid);
+    let own_mib = || {
+        let text = fs::read_to_string(&status).unwrap();
+        text.split("RssAnon:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<usize>().unwrap() >> 10
+    };
+    let (file, mut most) = (direct(site.path("a.bin")), 0);
+    eventually("the heap filled", || site.status().memory.undrained_bytes >= 4 << 20);
+    for at in (0..400).map(|block| block * MIB) {
+        assert!(read_at(&file, at, MIB).unwrap() == bytes[at..at + MIB]);
+        most = own_mib().max(most);
+    }
+    assert!(most <= 64, "{most} MiB");
 }

@@ -80,6 +80,9 @@ fn a_save_during_a_file_rename_has_one_name() {
 
 #[test]
 fn a_resent_rename_or_removal_leaves_what_came_after_it() {
+    if lacks(Need::Resend) {
+        return;
+    }
     let site = Site::writable(&[]);
     site.s3.put("a", "old");
     let replace_and_kill = |key: &str| {
@@ -164,6 +167,9 @@ fn a_rename_or_an_edit_keeps_headers_metadata_and_tags() {
 
 #[test]
 fn a_resent_folder_rename_copies_what_the_folder_holds_by_then() {
+    if lacks(Need::Resend) {
+        return;
+    }
     let site = Site::writable(&[]);
     for key in ["d/a", "d/b", "d/z"] {
         site.s3.put(key, "old");
@@ -179,6 +185,9 @@ fn a_resent_folder_rename_copies_what_the_folder_holds_by_then() {
 
 #[test]
 fn a_resent_rename_still_refuses_a_folder_that_is_not_empty() {
+    if lacks(Need::Resend) {
+        return;
+    }
     let site = Site::writable(&[]);
     site.s3.put("d/a", "a");
     site.s3.put("e/b", "b");

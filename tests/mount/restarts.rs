@@ -22,6 +22,9 @@ fn descriptors(pid: u32) -> usize {
 
 #[test]
 fn a_cold_mapped_load_and_a_listing_go_through_100_kills() {
+    if lacks(Need::Resend) {
+        return;
+    }
     let site = Site::new();
     let objects: Vec<_> = (0..16).map(|n| site.s3.put(&format!("m/{n}"), random(n, 12 * MIB))).collect();
     (0..3000).for_each(|n| drop(site.s3.put(&format!("list/{n:04}"), "")));
@@ -84,9 +87,7 @@ fn without_resend_requests_in_flight_fail_and_later_ones_work() {
     let site = Site::new();
     let bytes = site.s3.put("d/a", random(1, 8 * MIB));
     site.mount(&["--no-resend", "--prefetch", "off"]);
-    let file = std::os::unix::fs::OpenOptionsExt::custom_flags(File::options().read(true), nix::libc::O_DIRECT)
-        .open(site.path("d/a"))
-        .unwrap();
+    let file = direct(site.path("d/a"));
     site.s3.fail_every(1, Fault::Silence);
     let asked = site.s3.state().requests.len();
     std::thread::scope(|scope| {
@@ -152,14 +153,23 @@ fn five_starts_that_answer_nothing_end_in_a_log_line_and_failed_reads() {
 
 #[test]
 fn a_kill_during_a_save_ends_in_a_finished_save() {
+    if lacks(Need::Resend) {
+        return;
+    }
     let site = Site::new();
-    site.s3.state().latency = Duration::from_millis(15);
     site.mount(&["--writable", "--part-size", "5MiB"]);
-    let mut rng = fastrand::Rng::with_seed(1);
+    let steps: [fn(&http::Request) -> bool; 3] = [
+        |request| request.parameter("uploads").is_some() && request.method == "POST",
+        |request| request.parameter("partNumber") == Some("3"),
+        |request| request.parameter("uploadId").is_some() && request.method == "POST",
+    ];
     for round in 0..12 {
-        let (bytes, temporary) = (random(round, 11 * MIB), site.path("temporary"));
+        let (bytes, temporary) = (random(round as u64, 11 * MIB), site.path("temporary"));
+        // The store either has not seen the request, or has carried it out.
+        let fault = if round < 6 { Fault::Silence } else { Fault::LateAnswer(60_000) };
+        let has_come = site.s3.fail_once(fault, steps[round % 3]);
         std::thread::scope(|scope| {
-            scope.spawn(|| {
+            let writer = scope.spawn(|| {
                 let file = File::create(if round % 2 == 0 { temporary.clone() } else { site.path("a") }).unwrap();
                 file.write_all_at(&bytes, 0).unwrap();
                 if round % 2 == 0 {
@@ -167,7 +177,8 @@ fn a_kill_during_a_save_ends_in_a_finished_save() {
                 }
                 close(file).unwrap();
             });
-            std::thread::sleep(Duration::from_millis(rng.u64(..150)));
+            has_come.recv_timeout(Duration::from_secs(30)).unwrap();
+            assert!(!writer.is_finished(), "the kill must fall inside the upload");
             kill_server(&site);
         });
         assert!(site.s3.get("a").unwrap() == bytes && fs::read(site.path("a")).unwrap() == bytes, "round {round}");

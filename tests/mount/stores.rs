@@ -88,7 +88,7 @@ fn keys_that_are_rotated_in_their_file_are_picked_up_when_the_old_ones_are_refus
 fn mountpoints_request_settings_reach_the_store() {
     let site = Site::new();
     let flags = "--allow-overwrite --requester-pays --expected-bucket-owner 111122223333 --sse aws:kms --sse-kms-key-id k \
-        --storage-class STANDARD_IA --force-path-style --metadata-ttl minimal --maximum-throughput-gbps 10 --file-mode 0640";
+        --storage-class STANDARD_IA --force-path-style --metadata-ttl minimal --file-mode 0640";
     site.mount(&flags.split_whitespace().collect::<Vec<_>>());
     save(site.path("a"), b"x").unwrap();
     assert_eq!(std::os::unix::fs::MetadataExt::mode(&site.path("a").metadata().unwrap()) & 0o777, 0o640);
@@ -102,4 +102,19 @@ fn mountpoints_request_settings_reach_the_store() {
     let put = requests.iter().find(|request| request.method == "PUT").unwrap();
     let names = ["x-amz-server-side-encryption", "x-amz-server-side-encryption-aws-kms-key-id", "x-amz-storage-class"];
     assert_eq!(names.map(|name| put.header(name).unwrap()), ["aws:kms", "k", "STANDARD_IA"]);
+}
+
+#[test]
+fn a_cap_on_throughput_holds_the_prefetch_back() {
+    let site = Site::new();
+    let size = site.s3.put("a.bin", random(1, 40 * MIB)).len() as u64;
+    // That is 10 MB/s.
+    site.mount(&["--maximum-throughput-gbps", "0.08", "--prefetch", "model", "--no-passthrough"]);
+    let (start, _open) = (std::time::Instant::now(), fs::File::open(site.path("a.bin")).unwrap());
+    eventually("all fetched", || {
+        let fetched = site.status().counters.fetched_bytes;
+        // The first block is a reader's, and each request is paid for after it has gone.
+        assert!(fetched as f64 <= 10e6 * start.elapsed().as_secs_f64() + (4 * MIB) as f64, "{fetched}");
+        fetched >= size
+    });
 }

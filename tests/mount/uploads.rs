@@ -110,6 +110,9 @@ fn one_limit_on_parts_covers_all_files() {
 
 #[test]
 fn a_restart_finishes_an_upload_that_nobody_waits_for() {
+    if lacks(Need::Resend) {
+        return;
+    }
     let site = writable();
     let mut command = site.shell("exec 3> a.bin 4<&0; { read line <&4; echo late >&3; } &");
     let mut opener = command.stdin(Stdio::piped()).spawn().unwrap();

@@ -297,3 +297,22 @@ fn writers_that_are_killed_before_they_write_publish_no_empty_file() {
     assert_eq!(site.s3.keys(), ["a.pt", "b.pt"]);
     assert!(site.s3.get("a.pt").unwrap() == "whole" && site.s3.get("b.pt").unwrap() == "whole");
 }
+
+#[test]
+#[allow(unsafe_code)]
+fn writes_through_a_shared_mapping_are_saved_even_after_the_close() {
+    if lacks(Need::SharedWrites) {
+        return;
+    }
+    let (site, bytes) = (writable(), random(1, 6 * MIB));
+    let file = File::options().read(true).write(true).create_new(true).open(site.path("a.bin")).unwrap();
+    file.set_len(bytes.len() as u64).unwrap();
+    // SAFETY: nothing else touches the file.
+    let mut mapping = unsafe { memmap2::MmapMut::map_mut(&file) }.unwrap();
+    mapping[..MIB].copy_from_slice(&bytes[..MIB]);
+    close(file).unwrap();
+    assert!(site.s3.get("a.bin").unwrap()[..MIB] == bytes[..MIB]);
+    mapping[MIB..].copy_from_slice(&bytes[MIB..]);
+    drop(mapping);
+    eventually("the rest saved", || site.s3.get("a.bin").unwrap() == bytes);
+}

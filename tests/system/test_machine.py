@@ -6,11 +6,10 @@ import os
 import shutil
 import struct
 import subprocess
-import tempfile
 from pathlib import Path
 
 import pytest
-from servers import KEY, SECRET
+from servers import KEY, SECRET, until
 
 MIB = 1 << 20
 OPEN_TREE_CLONE, MOUNT_ATTR_IDMAP, AT_EMPTY_PATH = 1, 0x100000, 0x1000
@@ -99,16 +98,28 @@ def test_the_limit_holds_where_fallocate_does_nothing_as_on_zfs(site, monkeypatc
     assert 8 * MIB <= sum(path.stat().st_blocks * 512 for path in site.cache.rglob("*.data")) <= 20 * MIB
 
 
-def test_a_cache_of_100000_objects_is_not_read_before_mounting(site):
-    site.mount()
-    site.weightfs("unmount", site.path)
-    (objects := site.cache / "weightfs-v1/objects/00").mkdir(parents=True)
-    for number in range(100_000):
-        os.close(os.open(objects / f"{number}.map", os.O_CREAT))
-    # Opening a pipe blocks, so the mount would never answer if it read the objects first.
-    os.mkfifo(objects / "pipe.map")
+def test_the_caches_objects_are_not_looked_at_before_mounting(site, monkeypatch):
     data = site.put("a", b"x")
-    assert (site.mount() / "a").read_bytes() == data
+    site.weightfs("warm", site.url)
+    # A look into the folder of objects, in any process, now lasts as long as the file `gate` does.
+    (gate := site.path.parent / "gate").touch()
+    source = """#define _GNU_SOURCE
+        #include <dlfcn.h>
+        #include <string.h>
+        #include <unistd.h>
+        void *opendir(const char *path) {
+            while (strstr(path, "/cache/weightfs-v1/objects") && !unlink("GATE.unseen") | !access("GATE", F_OK))
+                usleep(10000);
+            return ((void *(*)(const char *))dlsym(RTLD_NEXT, "opendir"))(path);
+        }"""
+    (unseen := gate.with_suffix(".unseen")).touch()
+    preload(site, monkeypatch, source.replace("GATE", str(gate)))
+    try:
+        site.run("mount", site.url, site.path, check=True, timeout=40)
+        assert (site.path / "a").read_bytes() == data
+        until("the upkeep held at the gate", lambda: not unseen.exists())
+    finally:
+        gate.unlink()
 
 
 def test_an_fstab_line_mounts(site, tmp_path):
@@ -122,16 +133,6 @@ def test_an_fstab_line_mounts(site, tmp_path):
         mount --fstab "$1/fstab" -a; cat "$1/mnt/a"; umount "$1/mnt"
     """
     assert sh('unshare --mount sh -ec "$1" sh "$2"', script, tmp_path) == "from fstab"
-
-
-def test_another_user_gets_neither_status_nor_cache(site):
-    site.mount("--allow-other")
-    with tempfile.TemporaryDirectory() as public:
-        os.chmod(public, 0o755)
-        program = shutil.copy(shutil.which("weightfs"), Path(public))
-        asked = subprocess.run([program, "status", site.path], user=65534, cwd="/", capture_output=True, text=True)
-    assert asked.returncode == 1 and "owner and root" in asked.stderr
-    assert (site.cache / "weightfs-v1").stat().st_mode & 0o077 == 0
 
 
 def test_the_mount_helper_finds_the_aws_files_with_no_home_set(site, tmp_path):

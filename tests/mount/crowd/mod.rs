@@ -21,13 +21,14 @@ const STEPS: usize = 16;
 fn no_acknowledged_write_is_lost_and_every_read_is_some_writes_bytes() {
     let number = |name, default| std::env::var(name).map_or(default, |text: String| text.parse().unwrap());
     let first = number("WEIGHTFS_FIRST_SEED", 0);
+    let with_kills = !lacks(Need::Resend);
     for seed in first..first + number("WEIGHTFS_SEEDS", 6) {
         println!("seed {seed}");
-        run(seed);
+        run(seed, with_kills);
     }
 }
 
-fn run(seed: u64) {
+fn run(seed: u64, with_kills: bool) {
     let first = Site::writable(&[]);
     let second = first.second_node();
     let (nodes, s3) = ([&first, &second], &first.s3);
@@ -43,7 +44,7 @@ fn run(seed: u64) {
             while !are_done.load(Ordering::Relaxed) {
                 thread::sleep(Duration::from_millis(rng.u64(..60)));
                 match rng.u8(..8) {
-                    0 => kill_server(nodes[rng.usize(..2)]),
+                    0 if with_kills => kill_server(nodes[rng.usize(..2)]),
                     1..4 => moving.write_from_outside(s3, &mut rng),
                     _ => contended.write_from_outside(s3, &mut rng),
                 }

@@ -2,17 +2,19 @@
 
 pub mod bucket;
 pub mod http;
+mod kernel;
 mod server;
 
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::IntoRawFd;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use std::time::{Duration, Instant};
 
 pub use http::Fault;
+pub use kernel::{Need, lacks};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 pub use server::S3;
@@ -43,6 +45,11 @@ pub fn errno<T>(outcome: io::Result<T>) -> Option<nix::errno::Errno> {
 
 pub fn map(path: impl AsRef<Path>) -> memmap2::Mmap {
     weightfs::sys::map_file(&File::open(path).unwrap()).unwrap()
+}
+
+/// Every read of it reaches the program, and none is made ahead.
+pub fn direct(path: impl AsRef<Path>) -> File {
+    File::options().read(true).custom_flags(nix::libc::O_DIRECT).open(path).unwrap()
 }
 
 pub fn read_at(file: &File, offset: usize, length: usize) -> io::Result<Vec<u8>> {
@@ -135,6 +142,9 @@ impl Site {
         command
             .envs(self.environment.iter().cloned())
             .args(arguments.iter().map(|a| a.replace("{}", self.root.to_str().unwrap())));
+        if arguments[0] == "mount" && kernel::plays_an_old_kernel() {
+            command.args(["--no-resend", "--no-passthrough"].iter().filter(|flag| !arguments.contains(flag)));
+        }
         command
     }
 
@@ -188,6 +198,11 @@ impl Site {
 
     pub fn wait_until_closed(&self) {
         eventually("all files closed", || self.status().open_files == 0);
+    }
+
+    /// Until all has been fetched that the opens and reads so far call for.
+    pub fn wait_until_idle(&self) {
+        eventually("idle", || self.status().is_idle);
     }
 
     /// Until nothing is being fetched, and the disk has all that it can take.

@@ -1,9 +1,9 @@
 //! The test S3 server, on loopback.
 
-use std::io::{BufReader, Read, Write};
+use std::io::{self, BufReader, Read, Write};
 use std::net::TcpListener;
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
@@ -20,6 +20,9 @@ pub struct State {
     /// Without their bodies.
     pub requests: Vec<Request>,
     pub latency: Duration,
+    /// For all answers together.
+    pub bytes_a_second: Option<f64>,
+    link_free_at: Option<Instant>,
     sent: usize,
     faults: Option<FaultPlan>,
 }
@@ -132,16 +135,41 @@ impl S3 {
     }
 }
 
-fn serve(state: &Mutex<State>, stream: impl Read + Write) {
+struct Link<'a, W> {
+    state: &'a Mutex<State>,
+    to: W,
+}
+
+impl<W: Write> Write for Link<'_, W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let mut state = self.state.lock();
+        let Some(rate) = state.bytes_a_second else {
+            drop(state);
+            return self.to.write(bytes);
+        };
+        let (piece, now) = (&bytes[..bytes.len().min(64 << 10)], Instant::now());
+        let sent_at = state.link_free_at.map_or(now, |at| at.max(now)) + Duration::from_secs_f64(piece.len() as f64 / rate);
+        state.link_free_at = Some(sent_at);
+        drop(state);
+        std::thread::sleep(sent_at - now);
+        self.to.write(piece)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.to.flush()
+    }
+}
+
+fn serve(shared: &Mutex<State>, stream: impl Read + Write) {
     let mut stream = BufReader::new(stream);
     while let Some(request) = Request::read(&mut stream) {
-        let latency = state.lock().latency;
+        let latency = shared.lock().latency;
         std::thread::sleep(latency);
-        let fault = state.lock().faults.as_mut().and_then(|plan| plan(&request));
+        let fault = shared.lock().faults.as_mut().and_then(|plan| plan(&request));
         if let Some(Fault::Delay(milliseconds)) = fault {
             std::thread::sleep(Duration::from_millis(milliseconds));
         }
-        let mut state = state.lock();
+        let mut state = shared.lock();
         let response = match fault {
             Some(Fault::Status(status)) => Response::error(status, "Trouble"),
             Some(Fault::NoPage(status)) => Response::new(status, ""),
@@ -155,7 +183,7 @@ fn serve(state: &Mutex<State>, stream: impl Read + Write) {
         let is_head = request.method == "HEAD";
         state.requests.push(Request { body: Bytes::new(), ..request });
         drop(state);
-        if response.write(stream.get_mut(), is_head, fault).is_err() {
+        if response.write(&mut Link { state: shared, to: stream.get_mut() }, is_head, fault).is_err() {
             return;
         }
     }
