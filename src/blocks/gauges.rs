@@ -17,7 +17,8 @@ impl Blocks {
             state.ids.get(&(name.as_str().into(), version.size)).map(|&id| state.plan.file(id).local_bytes())
         };
         let caches = self.settings.memory.iter().map(|tier| &tier.cache).chain([&self.cache]);
-        let entries = caches.filter(|_| in_use != Some(version.size)).filter_map(|cache| cache.entry(&name, version.size));
+        let entries =
+            caches.filter(|_| in_use != Some(version.size)).filter_map(|cache| cache.entry(&name, version.size));
         entries.map(|entry| entry.cached_bytes).chain(in_use).max().unwrap_or(0)
     }
 

@@ -75,7 +75,10 @@ impl Blocks {
                     let earlier = std::mem::replace(&mut last, ProcessorTimes::measure());
                     let in_use = last.since(&earlier);
                     blocks.state.lock().plan.conditions.are_processors_busy = in_use.are_busy();
-                    blocks.watch.is_short_of_processors.store(in_use.are_short(blocks.settings.cores), Ordering::Relaxed);
+                    blocks
+                        .watch
+                        .is_short_of_processors
+                        .store(in_use.are_short(blocks.settings.cores), Ordering::Relaxed);
                 }
                 blocks.tick();
             }

@@ -137,14 +137,7 @@ fn show(status: &Status, with_shards: bool) {
         (bytes, false) => format!("; the disk has no room for {}", size(bytes)),
     };
     field("memory", tier + &fate);
-    field(
-        "fetched",
-        format!(
-            "{}, now {}",
-            size(counters.fetched_bytes),
-            rate(status.link_bytes_per_second as f64)
-        ),
-    );
+    field("fetched", format!("{}, now {}", size(counters.fetched_bytes), rate(status.link_bytes_per_second as f64)));
     field("requests", format!("{} to the store, {} repeated", counters.requests, counters.retries));
     field("sources", sources(counters.from_cache_bytes, counters.from_fleet_bytes, counters.from_bucket_bytes));
     if let Some(fleet) = &status.fleet {

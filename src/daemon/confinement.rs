@@ -22,7 +22,9 @@ impl Confinement {
 
     fn parse(status: &str, security_label: &str) -> Self {
         let field = |name: &str| status.lines().find_map(|line| Some(line.strip_prefix(name)?.trim()));
-        let has = |set| field(set).and_then(|bits| u64::from_str_radix(bits, 16).ok()).is_some_and(|bits| bits & CAP_SYS_ADMIN != 0);
+        let has = |set| {
+            field(set).and_then(|bits| u64::from_str_radix(bits, 16).ok()).is_some_and(|bits| bits & CAP_SYS_ADMIN != 0)
+        };
         Self {
             has_capability: has("CapEff:"),
             can_gain_capability: has("CapBnd:") && field("NoNewPrivs:") != Some("1"),
@@ -35,10 +37,15 @@ impl Confinement {
     pub fn advice(&self) -> Option<String> {
         let mut causes = Vec::new();
         if !self.has_capability && !self.can_gain_capability {
-            causes.push("mounting needs the capability SYS_ADMIN, so run the container as root with `--cap-add SYS_ADMIN`".to_owned());
+            causes.push(
+                "mounting needs the capability SYS_ADMIN, so run the container as root with `--cap-add SYS_ADMIN`"
+                    .to_owned(),
+            );
         }
         if let Some(profile) = &self.apparmor {
-            causes.push(format!("the AppArmor profile {profile} must allow mounts, or add `--security-opt apparmor=unconfined`"));
+            causes.push(format!(
+                "the AppArmor profile {profile} must allow mounts, or add `--security-opt apparmor=unconfined`"
+            ));
         }
         if causes.is_empty() && self.has_capability && self.has_seccomp_filter {
             causes.push("the seccomp profile must allow mount, or add `--security-opt seccomp=unconfined`".to_owned());
@@ -56,7 +63,8 @@ mod tests {
         // Docker's default set, and the same with SYS_ADMIN.
         let (default, raised) = ("00000000a80425fb", "00000000a82425fb");
         let named = |effective: &str, bounding: &str, no_new_privileges: u8, label: &str| {
-            let status = format!("CapEff:\t{effective}\nCapBnd:\t{bounding}\nNoNewPrivs:\t{no_new_privileges}\nSeccomp:\t2\n");
+            let status =
+                format!("CapEff:\t{effective}\nCapBnd:\t{bounding}\nNoNewPrivs:\t{no_new_privileges}\nSeccomp:\t2\n");
             let advice = Confinement::parse(&status, label).advice().unwrap_or_default();
             ["--cap-add SYS_ADMIN", "apparmor=unconfined", "seccomp=unconfined"].map(|remedy| advice.contains(remedy))
         };

@@ -64,7 +64,8 @@ fn serve(channel: &Arc<Channel>) -> anyhow::Result<()> {
     let (_context, reporter) = (runtime.enter(), channel.clone());
     let answered = move || drop(reporter.send(&Report::Answered, &[]));
     let connection = (descriptors.pop().context("no device")?, OwnedFd::from(journal));
-    let session = Session::take_over((*config).clone(), blocks.clone(), connection, &device_number, restarts, answered)?;
+    let session =
+        Session::take_over((*config).clone(), blocks.clone(), connection, &device_number, restarts, answered)?;
     channel.send(&Report::Serving, &[])?;
     let (upkeep, is_offline) = (blocks.clone(), config.offline);
     std::thread::Builder::new().name("upkeep".into()).spawn(move || {

@@ -89,7 +89,9 @@ impl Fs {
         let is_a_name = |name: &String| !name.contains('/') && !["", ".", ".."].contains(&&**name);
         ensure!(name.as_ref().is_none_or(is_a_name), "that is no file's name");
         let target = name.map_or(folder.to_owned(), |name| join_path(folder, &name));
-        Report::of(&self.blocks, &target).await.with_context(|| format!("cannot inspect {}{target}", config.store.source))
+        Report::of(&self.blocks, &target)
+            .await
+            .with_context(|| format!("cannot inspect {}{target}", config.store.source))
     }
 }
 

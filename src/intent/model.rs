@@ -11,8 +11,8 @@ use tokio::sync::OnceCell;
 use super::habits::Lesson;
 use super::load::{Load, Step, Surroundings};
 use super::planner::{Fetch, Tensors};
-use super::summary::Summary;
 use super::stopwatch::{Readers, Stopwatch};
+use super::summary::Summary;
 use super::{Loads, header};
 use crate::blocks::{Blob, Blocks, Demand, Holdup, Meter, Pushing};
 use crate::format::Format;
@@ -267,7 +267,8 @@ impl Model {
         let blobs: Vec<_> = state.shards.iter().filter_map(|shard| Some(shard.held.as_ref()?.blob.clone())).collect();
         let mut readers = Readers::default();
         if state.load.has_begun() && !state.is_reported {
-            readers.cached_bytes = (state.load.bytes() - state.load.missing_bytes()).saturating_sub(self.meter.fetched());
+            readers.cached_bytes =
+                (state.load.bytes() - state.load.missing_bytes()).saturating_sub(self.meter.fetched());
             readers.processes.clone_from(state.load.loaders());
             // A FUSE read is done by this process.
             readers.processes.extend(state.load.is_asking(Instant::now()).then(std::process::id));

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinHandle;
 
-use super::summary::Summary;
 use super::selection::Selection;
 use super::stopwatch::{self, Readers, Stopwatch};
+use super::summary::Summary;
 use crate::blocks::{Blob, Blocks, Meter, SMALL_FILE};
 use crate::origin::{Source, StoreConfig, Version};
 use crate::records;
@@ -120,9 +120,11 @@ pub(super) fn of_source(cache_directory: &Path, config: &StoreConfig) -> Vec<Sum
     let read = |(file, age): (PathBuf, Duration)| {
         let Record { mut status, versions, .. } =
             records::read(&file).filter(|record: &Record| record.store.has_bucket_of(config))?;
-        let versions = versions.into_iter().filter_map(|version| Some(Version { path: inside(&version.path)?, ..version }));
+        let versions =
+            versions.into_iter().filter_map(|version| Some(Version { path: inside(&version.path)?, ..version }));
         let versions: Vec<Arc<Version>> = versions.map(Arc::new).collect();
-        let shard = |version: &Arc<Version>| ShardStatus { path: version.path.clone(), bytes: version.size, cached_bytes: 0 };
+        let shard =
+            |version: &Arc<Version>| ShardStatus { path: version.path.clone(), bytes: version.size, cached_bytes: 0 };
         status.shards = versions.iter().map(shard).collect();
         status.bytes = versions.iter().map(|version| version.size).sum();
         status.name = inside(&status.name).filter(|name| !name.is_empty()).unwrap_or(".".to_owned());
@@ -137,5 +139,6 @@ pub(super) fn of_source(cache_directory: &Path, config: &StoreConfig) -> Vec<Sum
 /// Each with its age.
 fn records_in(cache_directory: &Path) -> impl Iterator<Item = (PathBuf, Duration)> {
     let entries = fs::read_dir(cache_directory.join(DIRECTORY)).into_iter().flatten().flatten();
-    entries.filter_map(|entry| Some((entry.path(), entry.metadata().ok()?.modified().ok()?.elapsed().unwrap_or_default())))
+    entries
+        .filter_map(|entry| Some((entry.path(), entry.metadata().ok()?.modified().ok()?.elapsed().unwrap_or_default())))
 }

@@ -50,7 +50,9 @@ impl Report {
         let chosen = files.iter().zip(format::choose_weights(&sizes));
         let reads: Vec<_> = chosen.map(|(file, is_chosen)| read_shard(blocks, &contents, file, is_chosen)).collect();
         let mut shards = Vec::new();
-        for (shard, problem) in stream::iter(reads).buffered(HEADERS_AT_ONCE).collect::<Vec<_>>().await.into_iter().flatten() {
+        for (shard, problem) in
+            stream::iter(reads).buffered(HEADERS_AT_ONCE).collect::<Vec<_>>().await.into_iter().flatten()
+        {
             problems.extend(problem);
             shards.push(shard);
         }
@@ -79,6 +81,7 @@ async fn read_shard(
     let Finding { format, problem } = contents.look_into(&blob, &mut collect).await?;
     tensors.retain(|_| format.is_some());
     tensors.sort_by_key(|tensor| tensor.offset);
-    let shard = Shard { path: file.path.clone(), format, bytes: file.size, cached_bytes, is_duplicate: !is_chosen, tensors };
+    let shard =
+        Shard { path: file.path.clone(), format, bytes: file.size, cached_bytes, is_duplicate: !is_chosen, tensors };
     Some((shard, problem))
 }

@@ -60,8 +60,7 @@ impl Default for Estimates {
 
 impl Link {
     pub fn through_fleet() -> Self {
-        let estimates =
-            Estimates { rate: FIRST_GUESS_IN_A_FLEET, ..Estimates::default() };
+        let estimates = Estimates { rate: FIRST_GUESS_IN_A_FLEET, ..Estimates::default() };
         Self { estimates: Mutex::new(estimates), has_fleet: true, ..Self::default() }
     }
 

@@ -127,7 +127,8 @@ fn inspect_sums_up_the_one_format_that_a_loader_reads() {
     assert!(summary.contains("A loader reads 48.00 MiB: 12 tensors in 3 files"), "{summary}");
     assert_eq!((summary.matches("duplicate").count(), summary.matches("m/model-*-of-00003").count()), (3, 1));
     let lists_tensors = |flags: &[&str]| {
-        site.succeed(&[&["inspect", "s3://models/m/model.fp16.safetensors"], flags].concat()).contains("layers.0.weight")
+        site.succeed(&[&["inspect", "s3://models/m/model.fp16.safetensors"], flags].concat())
+            .contains("layers.0.weight")
     };
     assert_eq!([lists_tensors(&[]), lists_tensors(&["--tensors"])], [false, true]);
 }

@@ -88,8 +88,10 @@ fn a_killed_reader_is_released_while_the_store_is_silent() {
     for (block, flags) in [(4, &[][..]), (7, &["iflag=direct"])] {
         let input = format!("if={}", site.path("a").display());
         let (skip, start) = (format!("skip={block}"), format!("bytes={}-", block * MIB));
-        let mut reader = Command::new("dd").args([&input, "bs=1M", &skip]).args(flags).stdout(Stdio::null()).spawn().unwrap();
-        let is_its_read = |request: &http::Request| request.header("range").is_some_and(|range| range.starts_with(&start));
+        let mut reader =
+            Command::new("dd").args([&input, "bs=1M", &skip]).args(flags).stdout(Stdio::null()).spawn().unwrap();
+        let is_its_read =
+            |request: &http::Request| request.header("range").is_some_and(|range| range.starts_with(&start));
         eventually("the read waiting", || site.s3.count(is_its_read) > 0);
         assert!(reader.try_wait().unwrap().is_none());
         reader.kill().unwrap();

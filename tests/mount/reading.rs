@@ -9,7 +9,8 @@ use crate::support::*;
 fn hedged_bytes(site: &Site) -> usize {
     let requests = site.s3.state().requests.clone();
     let ranges = requests.iter().filter_map(|request| request.header("range")?["bytes=".len()..].split_once('-'));
-    let longest = ranges.map(|(first, last)| last.parse::<usize>().unwrap() + 1 - first.parse::<usize>().unwrap()).max();
+    let longest =
+        ranges.map(|(first, last)| last.parse::<usize>().unwrap() + 1 - first.parse::<usize>().unwrap()).max();
     site.status().counters.hedges as usize * longest.unwrap_or(0)
 }
 
@@ -173,7 +174,16 @@ fn the_serving_process_keeps_to_its_memory_target() {
     let site = Site::new();
     let bytes = site.s3.put("a.bin", random(1, 400 * MIB));
     // Blocks have nowhere to go, and their reader takes none until the prefetch has had its way.
-    site.mount(&["--memory-target", "64", "--max-cache-size", "0", "--max-borrowed-memory", "0", "--prefetch", "model"]);
+    site.mount(&[
+        "--memory-target",
+        "64",
+        "--max-cache-size",
+        "0",
+        "--max-borrowed-memory",
+        "0",
+        "--prefetch",
+        "model",
+    ]);
     let status = format!("/proc/{}/status", site.status().pid);
     let own_mib = || {
         let text = fs::read_to_string(&status).unwrap();

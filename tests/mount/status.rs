@@ -111,7 +111,8 @@ fn a_warm_of_a_path_on_the_mount_shows_while_it_runs_and_after() {
     site.s3.state().bytes_a_second = Some(16e6);
     let warm = site.command(&["warm", "{}/m", "--json"]).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
     eventually("the warm shown", || {
-        let is_halfway = |model: &ModelStatus| model.fetched_bytes > 0 && (1..model.bytes).contains(&model.cached_bytes);
+        let is_halfway =
+            |model: &ModelStatus| model.fetched_bytes > 0 && (1..model.bytes).contains(&model.cached_bytes);
         site.status().models.iter().any(|model| model.is_warming && model.is_running && is_halfway(model))
     });
     let said: serde_json::Value = serde_json::from_slice(&warm.wait_with_output().unwrap().stdout).unwrap();

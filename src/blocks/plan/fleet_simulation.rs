@@ -168,7 +168,9 @@ fn simulate(count: usize, shards: u64, shard_bytes: u64) -> f64 {
     let start = Instant::now();
     let addresses: Vec<_> = (0..count).map(|number| SocketAddr::from(([10, 0, 0, 1], number as u16))).collect();
     let mut members = Members {
-        placements: (0..shards).map(|shard| Placement::new(&shard.to_string(), shard_bytes, &addresses).into()).collect(),
+        placements: (0..shards)
+            .map(|shard| Placement::new(&shard.to_string(), shard_bytes, &addresses).into())
+            .collect(),
         filled: vec![vec![None; shard_bytes.div_ceil(CHUNK_SIZE) as usize]; shards as usize],
         bucket_free_at: start,
     };
@@ -183,7 +185,20 @@ fn simulate(count: usize, shards: u64, shard_bytes: u64) -> f64 {
         outbound.iter_mut().for_each(Wire::adapt);
         nodes.retain(|node| !node.is_done());
         now += STEP;
-        if (now - start).as_millis() % 1000 == 0 && !nodes.is_empty() { eprintln!("DBG {:?} nodes {} got {:.2} rate {:.2} flights {} idle {} shard {}", now - start, nodes.len(), nodes.iter().map(|n| n.link.bytes.load(Ordering::Relaxed) as f64).sum::<f64>() / nodes.len() as f64 / 1e9, nodes[0].link.rate()/1e9, nodes[0].transfers.len(), 0, nodes[0].shard); }
+        if (now - start).as_millis() % 1000 == 0 && !nodes.is_empty() {
+            eprintln!(
+                "DBG {:?} nodes {} got {:.2} rate {:.2} flights {} idle {} shard {}",
+                now - start,
+                nodes.len(),
+                nodes.iter().map(|n| n.link.bytes.load(Ordering::Relaxed) as f64).sum::<f64>()
+                    / nodes.len() as f64
+                    / 1e9,
+                nodes[0].link.rate() / 1e9,
+                nodes[0].transfers.len(),
+                0,
+                nodes[0].shard
+            );
+        }
     }
     let (bytes, seconds) = ((shards * shard_bytes) as f64, (now - start).as_secs_f64());
     println!(

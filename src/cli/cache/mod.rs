@@ -136,13 +136,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
             let note = row
                 .bad_blocks
                 .map_or(if row.pinned { "pinned" } else { "" }.to_owned(), |bad| format!("{bad} bad blocks"));
-            [
-                size(row.bytes),
-                percent(row.cached_bytes, row.bytes),
-                output::ago(row.last_used),
-                note,
-                row.url.clone(),
-            ]
+            [size(row.bytes), percent(row.cached_bytes, row.bytes), output::ago(row.last_used), note, row.url.clone()]
         };
         output::table(
             ["SIZE", "CACHED", "USED", "", if arguments.action == Action::Prune { "REMOVED" } else { "OBJECT" }],

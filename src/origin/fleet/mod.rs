@@ -59,8 +59,12 @@ struct State {
 
 impl Fleet {
     pub fn new(config: FleetConfig, bucket_and_prefix: String) -> Self {
-        let state =
-            State { ring: Arc::new(Ring::empty()), health: Health::default(), last_trouble: None, warnings: OnceAMinute::default() };
+        let state = State {
+            ring: Arc::new(Ring::empty()),
+            health: Health::default(),
+            last_trouble: None,
+            warnings: OnceAMinute::default(),
+        };
         Self {
             usable: AtomicUsize::new(config.members.len()),
             config,

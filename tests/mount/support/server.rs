@@ -148,7 +148,8 @@ impl<W: Write> Write for Link<'_, W> {
             return self.to.write(bytes);
         };
         let (piece, now) = (&bytes[..bytes.len().min(64 << 10)], Instant::now());
-        let sent_at = state.link_free_at.map_or(now, |at| at.max(now)) + Duration::from_secs_f64(piece.len() as f64 / rate);
+        let sent_at =
+            state.link_free_at.map_or(now, |at| at.max(now)) + Duration::from_secs_f64(piece.len() as f64 / rate);
         state.link_free_at = Some(sent_at);
         drop(state);
         std::thread::sleep(sent_at - now);
