@@ -35,7 +35,8 @@ pub struct Object {
     direct: OnceLock<Option<File>>,
     blocks: Box<[AtomicBool]>,
     present: AtomicU64,
-    pub(crate) sealing: Mutex<()>,
+    /// Holds whether a check has found another digest than was expected.
+    pub(crate) sealing: Mutex<bool>,
 }
 
 /// The right to fetch some blocks. Other handles are refused it until this is dropped or its process dies.
@@ -53,7 +54,7 @@ impl Drop for Claim {
 impl Object {
     pub(crate) fn new(cache: Arc<Shared>, paths: Paths, map: Map, data: File) -> Result<Self> {
         let blocks = (0..map.header.size.div_ceil(BLOCK_SIZE)).map(|_| AtomicBool::new(false)).collect();
-        let (direct, present, sealing) = (OnceLock::new(), AtomicU64::new(0), Mutex::new(()));
+        let (direct, present, sealing) = (OnceLock::new(), AtomicU64::new(0), Mutex::default());
         let object = Self { cache, paths, map, data, direct, blocks, present, sealing };
         object.refresh(0..object.block_count())?;
         Ok(object)
@@ -257,7 +258,7 @@ impl Object {
         if metadata.len() == self.map.header.size { Ok(metadata) } else { Err(self.damaged()) }
     }
 
-    fn check_linked(&self) -> Result<()> {
+    pub(crate) fn check_linked(&self) -> Result<()> {
         let map = self.map.file.metadata()?;
         let intact = self.check_size()?.nlink() > 0 && map.nlink() > 0 && map.len() == self.map.header.file_length();
         if intact { Ok(()) } else { Err(self.damaged()) }

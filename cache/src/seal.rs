@@ -137,7 +137,10 @@ impl Object {
         if self.trust()? != Trust::Unchecked {
             return Ok(());
         }
-        let _sealing = self.sealing.lock();
+        let mut was_unexpected = self.sealing.lock();
+        if *was_unexpected {
+            return Err(Error::Unexpected);
+        }
         let is_in_memory = self.cache.is_in_memory;
         let _turn = is_in_memory.then(|| lock::hold(&self.map.file, Mode::Exclusive, map::SEALING)).transpose()?;
         if !self.is_complete() {
@@ -150,8 +153,15 @@ impl Object {
         let before = self.check_size()?;
         // Nothing outside can reach a cache in memory, so its bytes are as they were written unless some were released.
         let is_untouched = is_in_memory && self.map.seal()? == Seal::NONE;
-        let bad_blocks = match (Digest::beside(&self.paths), Digest::in_name(&self.map.header.name)) {
-            (Some(expected), _) => self.check_content(&expected, pages, Error::Unexpected)?,
+        let expected = Digest::beside(&self.paths);
+        // Another process that has found the object wrong has removed its digest with it.
+        self.check_linked()?;
+        let bad_blocks = match (expected, Digest::in_name(&self.map.header.name)) {
+            (Some(expected), _) => {
+                let outcome = self.check_content(&expected, pages, Error::Unexpected);
+                *was_unexpected = matches!(outcome, Err(Error::Unexpected));
+                outcome?
+            }
             _ if is_untouched => 0,
             (_, Some(named)) if !is_in_memory => self.check_content(&named, pages, Error::Mismatch)?,
             _ => self.check_blocks(pages)?,

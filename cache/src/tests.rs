@@ -333,7 +333,11 @@ fn an_expected_digest_is_checked_by_whichever_handle_seals() {
             if is_in_memory { Cache::open_in_memory(directory.path()) } else { Cache::open(directory.path(), None) };
         let (cache, digest, size) = (cache.unwrap(), Digest::new(algorithm, sum).unwrap(), bytes.len() as u64);
         fill(&cache, "a", &wrong).expect(&digest).unwrap();
-        assert!(matches!(cache.existing("a", size).unwrap().whole_file(), Err(Error::Unexpected)), "{algorithm:?}");
+        let (first, second) = (cache.existing("a", size).unwrap(), cache.existing("a", size).unwrap());
+        for _ in 0..2 {
+            assert!(matches!(first.whole_file(), Err(Error::Unexpected)), "{algorithm:?}");
+        }
+        assert!(matches!(second.whole_file(), Err(Error::Damaged)), "{algorithm:?}");
         assert!(cache.list().is_empty());
         fill(&cache, "a", &bytes).expect(&digest).unwrap();
         assert!(cache.existing("a", size).unwrap().whole_file().is_ok(), "{algorithm:?}");

@@ -35,7 +35,7 @@ fleet:
   image: ""
   # 0 means 7480.
   port: 0
-  # Empty means requests of 100m and 64Mi.
+  # Empty means requests of 100m and 128Mi.
   resources: {}
 
 # For volumes that name none. Empty means AWS, and the region that the store names.

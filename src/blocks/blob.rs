@@ -247,8 +247,7 @@ impl Blob {
                 && (has_other_source || tokio::time::timeout_at(deadline().into(), changed).await.is_ok());
             // The store may have asked for a wait meanwhile.
             if !is_in_time && Instant::now() >= deadline() {
-                let cause = blocks.store.last_error().unwrap_or_else(|| "the store is slow".to_owned());
-                return Err(StoreError::new(ErrorKind::Transient, format!("timed out: {cause}")));
+                return Err(blocks.store.timed_out());
             }
         }
     }

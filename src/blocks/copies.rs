@@ -2,17 +2,24 @@
 
 use std::any::Any;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared};
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::Notify;
+use tokio::time::Instant;
 use weightfs_cache::{BLOCK_SIZE, Cache, Claim, Digest, Error, Object};
 
 use super::plan::{FileId, Plan};
 use super::{Buffer, Meter, blocks_of};
 use crate::origin::Version;
+
+/// A cache disk that stalls for longer sends flights to the bucket meanwhile.
+const NOTING_PATIENCE: Duration = Duration::from_secs(1);
 
 /// One file's pages in the mount's own page cache. Every method may block.
 pub trait PageCache: Send + Sync {
@@ -56,6 +63,8 @@ pub(super) struct Copies {
     pub meter: Mutex<Arc<Meter>>,
     /// Its bytes from the fleet have been wrong once.
     pub distrusts_fleet: AtomicBool,
+    /// The writing of the store's digest beside each copy, and until when flights wait for it.
+    noting: OnceLock<(Instant, Shared<BoxFuture<'static, bool>>)>,
     pub has_allocated_ahead: AtomicBool,
     /// This mount has deleted or replaced the object, so it leaves the disk when it is closed.
     pub is_deleted: AtomicBool,
@@ -97,6 +106,7 @@ impl Copies {
             changed: Notify::new(),
             meter: Mutex::default(),
             distrusts_fleet: AtomicBool::new(false),
+            noting: OnceLock::new(),
             has_allocated_ahead: AtomicBool::new(false),
             is_deleted: AtomicBool::new(false),
         }
@@ -117,9 +127,17 @@ impl Copies {
     }
 
     /// Whether bytes may come from the fleet. If so, no copy will be sealed unless it has `digest`.
-    pub fn admit_fleet(&self, digest: Option<&Digest>) -> bool {
-        let is_noted = |digest| self.slots().all(|slot| slot.expect(digest).is_ok());
-        !self.distrusts_fleet.load(Ordering::Relaxed) && digest.is_none_or(is_noted)
+    pub async fn admit_fleet(self: Arc<Self>, digest: Option<Digest>) -> bool {
+        if self.distrusts_fleet.load(Ordering::Relaxed) {
+            return false;
+        }
+        let Some(digest) = digest else { return true };
+        let (deadline, noting) = self.noting.get_or_init(|| {
+            let copies = self.clone();
+            let task = tokio::task::spawn_blocking(move || copies.slots().all(|slot| slot.expect(&digest).is_ok()));
+            (Instant::now() + NOTING_PATIENCE, task.map(|outcome| outcome.unwrap_or(false)).boxed().shared())
+        });
+        tokio::time::timeout_at(*deadline, noting.clone()).await.unwrap_or(false)
     }
 
     pub fn expect_nothing(&self) {

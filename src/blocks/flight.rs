@@ -6,13 +6,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use futures::TryStreamExt;
-use weightfs_cache::{BLOCK_SIZE, Digest};
+use futures::{FutureExt, TryStreamExt};
+use weightfs_cache::BLOCK_SIZE;
 
 use super::copies::{Content, Copies};
 use super::plan::{Block, Flight};
 use super::{Blocks, not_the_content};
-use crate::origin::fleet::Piece;
+use crate::origin::fleet::{Haste, Piece};
 use crate::origin::{ErrorKind, Result, StoreError, Version};
 
 /// Another process that has claimed blocks and delivers none for this long is stopped, or its store is slower.
@@ -104,8 +104,9 @@ impl Flying {
     async fn download(&mut self, end: u64, claim: Claim) -> Result<()> {
         let bytes = self.copies.bytes_of(&(self.rest.start..end));
         let (store, copies) = (&self.blocks.store, self.copies.clone());
-        let gate = move |digest: Option<&Digest>| copies.admit_fleet(digest);
-        let mut reader = store.read_through_fleet(self.version.clone(), bytes.clone(), self.flight.is_urgent, gate);
+        let gate = move |digest| copies.clone().admit_fleet(digest).boxed();
+        let haste = Haste::new(self.flight.is_urgent, self.blocks.settings.read_timeout);
+        let mut reader = store.read_through_fleet(self.version.clone(), bytes.clone(), haste, gate);
         let (mut filling, mut arrived, mut reached) = (None, Vec::new(), bytes.start);
         let (mut progressed, mut from_fleet) = (Instant::now(), 0);
         loop {

@@ -79,6 +79,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
         endpoints: arguments.endpoint_url,
         directory,
         limit,
+        cores: std::thread::available_parallelism().map_or(1, usize::from),
         tls,
         name_servers: name_servers(),
         boot_id: std::fs::read_to_string("/proc/sys/kernel/random/boot_id").context("cannot read the boot's id")?,

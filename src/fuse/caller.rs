@@ -33,8 +33,9 @@ pub struct Caller {
     pub is_resent: bool,
     /// 0 for a thread outside our PID namespace.
     pub thread: u32,
-    pub user: u32,
-    group: u32,
+    /// `None` on an idmapped mount.
+    pub user: Option<u32>,
+    group: Option<u32>,
     /// Fires when the kernel says that the thread has a signal.
     pub interrupt: Arc<Notify>,
 }
@@ -62,7 +63,7 @@ impl Caller {
 
     pub fn is_in_group(&self, group: u32) -> bool {
         let others = self.status_fields(&["Groups:"]).concat();
-        self.group == group || others.split(' ').any(|other| other.parse() == Ok(group))
+        self.group == Some(group) || others.split(' ').any(|other| other.parse() == Ok(group))
     }
 
     /// For work that is safe to drop halfway.

@@ -245,7 +245,7 @@ impl Filesystem for Dispatcher {
         }
         let question = question.to_vec();
         self.0.spawn(request, async move |fs, caller| {
-            match caller.unless_interrupted(fs.answer(&caller, node.0, handle.0, &question)).await {
+            match caller.unless_interrupted(fs.answer_question(&caller, node.0, handle.0, &question)).await {
                 Ok(part) => reply.ioctl(part.len() as i32, &part),
                 Err(errno) => reply.error(errno),
             }

@@ -16,6 +16,8 @@ use crate::sys::QUESTION_SIZE;
 use crate::text::join_path;
 
 const MOST_KEPT_BYTES: u64 = 64 << 20;
+const LONGEST_ANSWER: usize = 48 << 20;
+const MOST_FILES: usize = 1000;
 const KEPT_FOR: Duration = Duration::from_secs(10);
 
 /// It is sent as JSON, padded with spaces. The answer is the JSON of a `Result`, a part at a time.
@@ -37,14 +39,14 @@ pub enum Subject {
 /// The answers that are being read, by the folder's handle.
 pub(super) struct Answers {
     begun: moka::sync::Cache<u64, Bytes>,
-    /// One is made at a time, which bounds the memory and the requests that guests can cause.
+    /// One model is inspected at a time, which bounds the memory and the requests that guests can cause.
     turn: tokio::sync::Mutex<()>,
 }
 
 impl Answers {
     pub fn new() -> Self {
         let builder = moka::sync::Cache::builder().max_capacity(MOST_KEPT_BYTES).time_to_idle(KEPT_FOR);
-        let begun = builder.weigher(|_, answer: &Bytes| answer.len().min(MOST_KEPT_BYTES as usize / 2) as u32).build();
+        let begun = builder.weigher(|_, answer: &Bytes| answer.len() as u32).build();
         Self { begun, turn: Default::default() }
     }
 
@@ -54,7 +56,7 @@ impl Answers {
 }
 
 impl Fs {
-    pub(super) async fn answer(&self, caller: &Caller, node: u64, handle: u64, question: &[u8]) -> Result<Bytes> {
+    pub(super) async fn answer_question(&self, caller: &Caller, node: u64, handle: u64, question: &[u8]) -> Result<Bytes> {
         let folder = self.table.lock().node(node)?.clone();
         // A pod has no business with its node's cache.
         if self.config.is_volume || !matches!(folder.content, Content::Directory) {
@@ -63,7 +65,6 @@ impl Fs {
         let Question { subject, offset } = serde_json::from_slice(question).map_err(|_| Errno::EINVAL)?;
         let answer = match offset {
             0 => {
-                let _turn = self.answers.turn.lock().await;
                 let answer = match subject {
                     Subject::Status if node != INodeNo::ROOT.0 => return Err(Errno::EACCES),
                     Subject::Status => encode(Ok(tokio::task::block_in_place(|| self.status()))),
@@ -79,7 +80,7 @@ impl Fs {
 
     async fn inspect(&self, caller: &Caller, folder: &str, name: Option<String>) -> anyhow::Result<Report> {
         let config = &self.config;
-        let bit = match caller.user == config.uid {
+        let bit = match caller.user == Some(config.uid) {
             true => 0o400,
             false if caller.is_in_group(config.gid) => 0o040,
             false => 0o004,
@@ -89,12 +90,17 @@ impl Fs {
         let is_a_name = |name: &String| !name.contains('/') && !["", ".", ".."].contains(&&**name);
         ensure!(name.as_ref().is_none_or(is_a_name), "that is no file's name");
         let target = name.map_or(folder.to_owned(), |name| join_path(folder, &name));
-        Report::of(&self.blocks, &target)
+        let _turn = self.answers.turn.lock().await;
+        Report::of(&self.blocks, &target, MOST_FILES)
             .await
             .with_context(|| format!("cannot inspect {}{target}", config.store.source))
     }
 }
 
 fn encode(outcome: anyhow::Result<impl Serialize>) -> Bytes {
-    serde_json::to_vec(&outcome.map_err(|error| format!("{error:#}"))).expect("its keys are all text").into()
+    let answer = serde_json::to_vec(&outcome.map_err(|error| format!("{error:#}"))).expect("its keys are all text");
+    match answer.len() {
+        ..=LONGEST_ANSWER => answer.into(),
+        _ => serde_json::json!(Err::<(), _>("the answer is too long; name one file")).to_string().into(),
+    }
 }

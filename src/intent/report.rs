@@ -41,8 +41,9 @@ pub struct Tensor {
 }
 
 impl Report {
-    pub async fn of(blocks: &Arc<Blocks>, target: &str) -> anyhow::Result<Self> {
+    pub async fn of(blocks: &Arc<Blocks>, target: &str, most_files: usize) -> anyhow::Result<Self> {
         let files = files_of(blocks, target).await?;
+        ensure!(files.len() <= most_files, "it holds over {most_files} files; name one model's folder");
         let mut contents = Contents::read(blocks, target, &files).await?;
         let mut problems = std::mem::take(&mut contents.bad_indexes);
         problems.append(&mut contents.missing);

@@ -182,6 +182,25 @@ impl Store {
         }
     }
 
+    /// Reads a short range into memory, trying for up to `limit`.
+    pub async fn read_all(self: &Arc<Self>, version: Arc<Version>, range: Range<u64>, limit: Duration) -> Result<Vec<u8>> {
+        let (start, mut reader, mut all) = (std::time::Instant::now(), self.read(version, range), Vec::new());
+        loop {
+            match tokio::time::timeout_at(self.deadline(start, limit).into(), reader.next()).await {
+                Ok(Ok(Some(bytes))) => all.extend_from_slice(&bytes),
+                Ok(Ok(None)) => return Ok(all),
+                Ok(Err(error)) if error.may_pass() => {}
+                Ok(Err(error)) => return Err(error),
+                Err(_) => return Err(self.timed_out()),
+            }
+        }
+    }
+
+    pub fn timed_out(&self) -> StoreError {
+        let cause = self.last_error().unwrap_or_else(|| "the store is slow".to_owned());
+        StoreError::new(ErrorKind::Transient, format!("timed out: {cause}"))
+    }
+
     /// Reads one byte, which shows that the version can still be had and that these credentials may read it.
     pub async fn probe(&self, version: &Version, limit: Duration) -> Result<()> {
         let read = || async { self.get(version, &(0..1)).await.map(drop) };

@@ -6,6 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Instant;
 
+use futures::stream::{self, StreamExt};
 use weightfs_cache::BLOCK_SIZE;
 
 use super::draft::Body;
@@ -13,7 +14,7 @@ use super::growth::Growth;
 use super::multipart::Multipart;
 use super::state::State;
 use super::{Draft, Error, Result, Tree};
-use crate::blocks::{Priority, Role};
+use crate::blocks::{Blob, Priority, Role};
 use crate::origin::{ErrorKind, Expect, MAX_OBJECT_SIZE, MAX_PARTS, Version};
 use crate::text::split_path;
 
@@ -33,6 +34,8 @@ pub enum Position {
     /// A predecessor may have made this write already, or a part of it.
     AgainAt(u64),
 }
+
+const BLOCKS_AT_ONCE: usize = 16;
 
 impl Tree {
     /// Makes an empty draft that no lookup finds yet. The caller holds the path's lease, and `id` is new.
@@ -58,20 +61,40 @@ impl Tree {
         tokio::task::block_in_place(|| self.staging.reserve(draft.id, &base.path, size))?;
         let blob = self.blocks.blob(&Arc::new(base.clone()));
         blob.prove().await?;
+        // A member's bytes are checked only at the seal, and an upload would make wrong ones last.
+        let copied = match self.blocks.store.fleet.is_some() && blob.sealed_on_disk().is_none() {
+            true => self.copy_from_the_store(draft, &blob.version, size).await,
+            false => self.copy_through_the_cache(draft, &blob, size).await,
+        };
+        if matches!(&copied, Err(Error::Store(error)) if error.kind == ErrorKind::Changed) {
+            self.listings.doubt(&base.path);
+        }
+        copied?;
+        draft.body.lock().unchanged_to = size;
+        Ok(())
+    }
+
+    async fn copy_from_the_store(&self, draft: &Draft, base: &Arc<Version>, size: u64) -> Result<()> {
+        let (store, limit) = (&self.blocks.store, self.blocks.settings.read_timeout);
+        let read = async |start: u64| (start, store.read_all(base.clone(), start..size.min(start + BLOCK_SIZE), limit).await);
+        let mut blocks = stream::iter((0..size).step_by(BLOCK_SIZE as usize)).map(read).buffered(BLOCKS_AT_ONCE);
+        while let Some((start, bytes)) = blocks.next().await {
+            self.store_bytes(draft, start, &bytes?)?;
+        }
+        Ok(())
+    }
+
+    async fn copy_through_the_cache(&self, draft: &Draft, blob: &Arc<Blob>, size: u64) -> Result<()> {
         let (demand, _opener) = (blob.demand(), blob.join(Role::Opener));
         demand.want(0..size, Priority::Soon);
         for start in (0..size).step_by(BLOCK_SIZE as usize) {
             let bytes = start..size.min(start + BLOCK_SIZE);
             let copied = blob.read(bytes.clone(), |data| self.store_bytes(draft, start, data)).await;
             blob.note_served(bytes);
-            if copied.as_ref().is_err_and(|error| error.kind == ErrorKind::Changed) {
-                self.listings.doubt(&base.path);
-            }
             copied??;
             // Cached bytes never make this wait, and an interrupt is seen only while it does.
             tokio::task::yield_now().await;
         }
-        draft.body.lock().unchanged_to = size;
         Ok(())
     }
 

@@ -348,3 +348,27 @@ def test_unusable_settings_are_refused_with_a_remedy(site, tmp_path):
     ours, others = certificates(tmp_path / "ours"), certificates(tmp_path / "others")
     (others / "tls.key").replace(ours / "tls.key")
     assert "key of its tls.crt" in site.refusal("warm", site.url, "--fleet", "127.0.0.1:1", "--fleet-tls", ours)
+
+
+def test_an_edit_never_saves_a_members_bytes(site, fleet):
+    data = put_with_digest(site, os.urandom(20 * MIB))
+    fleet.start(1)
+    fleet.warm()
+    damage(fleet.chunks()[0])
+    with open(fleet.mounted("--writable").path / "a.bin", "ab") as file:
+        file.write(b"more")
+    assert site.get("a.bin") == data + b"more"
+
+
+@on("gcs")
+def test_a_store_that_gives_no_digest_in_time_is_asked_once_and_read_directly(site, fleet):
+    data = site.put("a.bin", os.urandom(200 * MIB))
+    fleet.start(1)
+    node, heads = fleet.mounted(), []
+
+    def refuse_heads(request, answer):
+        return heads.append(time.monotonic()) or Answer(500) if request.method == "HEAD" else answer(request)
+
+    assert (node.path / "a.bin").exists()
+    site.store.server.meddle = refuse_heads
+    assert read(node) == data and not fleet.chunks() and heads[-1] - heads[0] < 5

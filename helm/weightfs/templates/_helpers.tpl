@@ -32,7 +32,7 @@ tolerations: {{ toJson .Values.tolerations }}
 {{/* The fleet's defaults are here, because an upgrade with --reuse-values does not read a newer values.yaml. */}}
 {{- define "weightfs.fleet" -}}
 {{- $endpoints := list "https://s3.amazonaws.com" "https://s3.*.amazonaws.com" "https://*.s3.*.amazonaws.com" "https://storage.googleapis.com" "https://*.blob.core.windows.net" "https://huggingface.co" "https://*.hf.co" }}
-{{- $resources := dict "requests" (dict "cpu" "100m" "memory" "64Mi") }}
+{{- $resources := dict "requests" (dict "cpu" "100m" "memory" "128Mi") }}
 {{- $defaults := dict "port" 7480 "image" "nginx:1.28-alpine" "cacheSize" "20Gi" "endpoints" $endpoints "resources" $resources }}
 {{- range $name, $value := .Values.fleet }}
 {{- if $value }}

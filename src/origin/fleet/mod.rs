@@ -27,6 +27,7 @@ pub use member::Member;
 pub use placement::{CHUNK_SIZE, Placement};
 pub use read::{FleetReader, Piece};
 use ring::Ring;
+pub use visit::Haste;
 
 /// How often names are looked up while the fleet is in use.
 const LOOKUP_HOLDS: Duration = Duration::from_secs(5);

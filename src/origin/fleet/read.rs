@@ -7,16 +7,19 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes};
+use futures::future::BoxFuture;
 use futures::stream::{self, BoxStream, StreamExt};
 use weightfs_cache::Digest;
 
-use super::visit::{Failure, Visit};
+use super::visit::{Failure, Haste, Visit};
 use super::{CHUNK_SIZE, Fleet, Member};
 use crate::origin::{ErrorKind, RangeReader, Result, Store, StoreError, Version};
 
 /// A right that is withdrawn at the bucket lasts this long at the members.
 const PERMIT_HOLDS: Duration = Duration::from_secs(60);
-const PROOF_LIMIT: Duration = Duration::from_secs(10);
+const PROOF_LIMIT: Duration = Duration::from_secs(4);
+/// A store that never gives a proof then costs a load a small part of its time.
+const REFUSAL_HOLDS: Duration = Duration::from_secs(30);
 const MOST_MEMBERS_TRIED: usize = 3;
 
 /// Shows that the bucket has lately let these credentials read a version. Members serve whoever asks.
@@ -26,11 +29,18 @@ struct Permit {
     digest: Option<Digest>,
 }
 
-pub(super) struct Permits(moka::future::Cache<(String, String), Permit>);
+/// By version.
+pub(super) struct Permits {
+    granted: moka::future::Cache<(String, String), Permit>,
+    refused: moka::sync::Cache<(String, String), ()>,
+}
 
 impl Permits {
     pub fn new() -> Self {
-        Self(moka::future::Cache::builder().max_capacity(10_000).time_to_live(PERMIT_HOLDS).build())
+        Self {
+            granted: moka::future::Cache::builder().max_capacity(10_000).time_to_live(PERMIT_HOLDS).build(),
+            refused: moka::sync::Cache::builder().max_capacity(10_000).time_to_live(REFUSAL_HOLDS).build(),
+        }
     }
 }
 
@@ -43,13 +53,13 @@ pub struct Piece {
 pub type FleetReader = BoxStream<'static, Result<Piece>>;
 
 /// Says whether the fleet's bytes of a version are welcome, given the digest that they must add up to.
-type Gate = Box<dyn Fn(Option<&Digest>) -> bool + Send + Sync>;
+type Gate = Box<dyn Fn(Option<Digest>) -> BoxFuture<'static, bool> + Send + Sync>;
 
 struct Reading {
     store: Arc<Store>,
     version: Arc<Version>,
     rest: Range<u64>,
-    is_urgent: bool,
+    haste: Haste,
     gate: Gate,
     source: Option<Source>,
     /// For the present chunk.
@@ -63,19 +73,19 @@ enum Source {
 }
 
 impl Store {
-    /// Like [`Self::read`], but through the fleet where there is one. `is_urgent` says that a reader is waiting.
+    /// Like [`Self::read`], but through the fleet where there is one.
     pub fn read_through_fleet(
         self: &Arc<Self>,
         version: Arc<Version>,
         range: Range<u64>,
-        is_urgent: bool,
-        gate: impl Fn(Option<&Digest>) -> bool + Send + Sync + 'static,
+        haste: Haste,
+        gate: impl Fn(Option<Digest>) -> BoxFuture<'static, bool> + Send + Sync + 'static,
     ) -> FleetReader {
         let reading = Reading {
             store: self.clone(),
             version,
             rest: range,
-            is_urgent,
+            haste,
             gate: Box::new(gate),
             source: None,
             tried: Vec::new(),
@@ -88,7 +98,7 @@ impl Store {
     /// Reads a version's first chunk through one member, and gives the digest that the store has for the version.
     pub async fn try_member(self: &Arc<Self>, member: Arc<Member>, version: &Arc<Version>) -> Result<Option<Digest>> {
         let digest = self.origin.prove(self, version, PROOF_LIMIT).await?;
-        let mut visit = Visit::new(self, version, member, 0, false);
+        let mut visit = Visit::new(self, version, member, 0, Haste::new(false, Duration::MAX));
         while !visit.is_complete() {
             visit.next().await.map_err(|failure| StoreError::new(ErrorKind::Transient, failure.reason))?;
         }
@@ -102,11 +112,19 @@ impl Store {
             return None;
         }
         fleet.tend().await;
-        if fleet.usable_members() == 0 {
+        if fleet.usable_members() == 0 || fleet.permits.refused.contains_key(&version.identity()) {
             return None;
         }
-        let prove = async { self.origin.prove(self, version, PROOF_LIMIT).await.map(|digest| Permit { digest }) };
-        fleet.permits.0.try_get_with(version.identity(), prove).await.ok()
+        let prove = async {
+            match tokio::time::timeout(PROOF_LIMIT, self.origin.prove(self, version, PROOF_LIMIT)).await {
+                Ok(Ok(digest)) => Some(Permit { digest }),
+                _ => {
+                    fleet.permits.refused.insert(version.identity(), ());
+                    None
+                }
+            }
+        };
+        fleet.permits.granted.optionally_get_with(version.identity(), prove).await
     }
 }
 
@@ -141,17 +159,18 @@ impl Reading {
     }
 
     async fn choose(&mut self) -> Source {
-        let from_the_bucket = |end: u64| Source::Bucket(self.store.read(self.version.clone(), self.rest.start..end));
+        let (store, version, start) = (&self.store, &self.version, self.rest.start);
+        let from_the_bucket = |end: u64| Source::Bucket(store.read(version.clone(), start..end));
         let Some(fleet) = &self.store.fleet else { return from_the_bucket(self.rest.end) };
-        let permit = self.store.permit(fleet, &self.version).await;
-        if !permit.is_some_and(|permit| (self.gate)(permit.digest.as_ref())) {
+        let Some(permit) = self.store.permit(fleet, &self.version).await else { return from_the_bucket(self.rest.end) };
+        if !(self.gate)(permit.digest).await {
             return from_the_bucket(self.rest.end);
         }
         let chunk = self.rest.start / CHUNK_SIZE;
         let may_try = !self.needs_the_bucket && self.tried.len() < MOST_MEMBERS_TRIED;
         match may_try.then(|| fleet.member_for(&self.version, chunk, &self.tried)).flatten() {
             Some(member) => {
-                Source::Member(Visit::new(&self.store, &self.version, member, self.rest.start, self.is_urgent))
+                Source::Member(Visit::new(&self.store, &self.version, member, self.rest.start, self.haste))
             }
             None => from_the_bucket(self.rest.end.min((chunk + 1) * CHUNK_SIZE)),
         }

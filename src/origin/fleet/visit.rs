@@ -18,8 +18,24 @@ use crate::origin::{Body, ErrorKind, Result, Store, StoreError, Version};
 const TICK: Duration = Duration::from_millis(125);
 /// While nginx reads a chunk for another node, it looks at our request only every 500 ms. A new one hits at once.
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(125);
+const LONGEST_VISIT: Duration = Duration::from_secs(30);
 const TRIAL_SIZE: u64 = 256 << 10;
 const LONGEST_TRIAL: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy)]
+pub struct Haste {
+    /// A reader is waiting.
+    is_urgent: bool,
+    /// The longest that one member is given for a chunk, however slow the bucket seems.
+    patience: Duration,
+}
+
+impl Haste {
+    /// Three members in turn still leave the bucket a part of `read_timeout`.
+    pub fn new(is_urgent: bool, read_timeout: Duration) -> Self {
+        Self { is_urgent, patience: (read_timeout / 4).min(LONGEST_VISIT) }
+    }
+}
 
 /// Why a member has not delivered.
 pub(super) struct Failure {
@@ -38,6 +54,7 @@ pub(super) struct Visit {
     pub reached: u64,
     stage: Stage,
     may_ask_again: bool,
+    patience: Duration,
     progress: Progress,
     ping: Option<tokio::task::JoinHandle<Result<()>>>,
 }
@@ -56,7 +73,7 @@ impl From<StoreError> for Failure {
 
 impl Visit {
     /// Asks for the whole chunk that `offset` lies in, since the member files it under its range.
-    pub fn new(store: &Arc<Store>, version: &Arc<Version>, member: Arc<Member>, offset: u64, is_urgent: bool) -> Self {
+    pub fn new(store: &Arc<Store>, version: &Arc<Version>, member: Arc<Member>, offset: u64, haste: Haste) -> Self {
         let start = offset - offset % CHUNK_SIZE;
         let mut visit = Self {
             fleet: store.fleet.clone().expect("members are of a fleet"),
@@ -66,7 +83,8 @@ impl Visit {
             chunk: start..version.size.min(start + CHUNK_SIZE),
             reached: start,
             stage: Stage::Asking(Vec::new()),
-            may_ask_again: is_urgent,
+            may_ask_again: haste.is_urgent,
+            patience: haste.patience,
             progress: Progress::default(),
             ping: None,
         };
@@ -159,6 +177,9 @@ impl Visit {
     }
 
     fn judge_pace(&self) -> std::result::Result<(), Failure> {
+        if self.progress.waited >= self.patience {
+            return Err(Failure { fault: None, reason: format!("it took over {:?} for a chunk", self.patience) });
+        }
         let latest = *self.fleet.trials.latest.lock();
         match self.progress.judge(latest, Instant::now()) {
             Verdict::Wait => {}

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use reqwest::{Method, Response, Url};
@@ -79,9 +80,19 @@ impl Files {
         range: &Range<u64>,
     ) -> Result<Body> {
         let address = self.address(repository, path, version)?;
-        let resolve = self.client.resolve_through(member, address.clone(), &version.etag);
-        let location = self.shared_locations.try_get_with_by_ref(&address, resolve).await;
-        let location = location.map_err(|error| (*error).clone())?;
+        let was_asked = AtomicBool::new(false);
+        let resolve = || async {
+            was_asked.store(true, Ordering::Relaxed);
+            self.client.resolve_through(member, address.clone(), &version.etag).await
+        };
+        let location = loop {
+            match self.shared_locations.try_get_with_by_ref(&address, resolve()).await {
+                Ok(location) => break location,
+                Err(error) if was_asked.load(Ordering::Relaxed) => return Err((*error).clone()),
+                // That was another member's failure, and must not be held against this one.
+                Err(_) => {}
+            }
+        };
         let response = self.client.relay(member, Method::GET, &location, Some(range), &version.etag).await?;
         body_of(response, path, version, range)
     }

@@ -14,6 +14,8 @@ pub use endpoint::Endpoint;
 const TEMPLATE: &str = include_str!("member.conf");
 /// nginx keeps about 8,000 entries in a MiB. Last chunks and redirects are small, so there is room for twice as many.
 const INDEX_BYTES_PER_CHUNK: u64 = 256;
+/// Each takes several MB while idle, and a GPU node has hundreds of processors.
+const MOST_WORKERS: usize = 16;
 
 pub struct Settings {
     pub listen: SocketAddr,
@@ -21,6 +23,7 @@ pub struct Settings {
     /// Absolute, like every path here.
     pub directory: PathBuf,
     pub limit: u64,
+    pub cores: usize,
     /// The folder of the fleet's certificates.
     pub tls: Option<PathBuf>,
     pub name_servers: Vec<IpAddr>,
@@ -50,6 +53,7 @@ impl Settings {
             "user" => if self.is_root { "user root;" } else { "" }.to_owned(),
             "pid" | "lock" | "temporary" | "chunks" => quoted_path(&self.directory.join(name))?,
             "index_size" => (1024 + self.limit / CHUNK_SIZE * INDEX_BYTES_PER_CHUNK / 1024).to_string(),
+            "workers" => self.cores.min(MOST_WORKERS).to_string(),
             "limit" => self.limit.to_string(),
             "least_free" => (self.limit / 16).min(1 << 30).to_string(),
             "resolvers" => self.resolvers(),
