@@ -358,7 +358,13 @@ def main():
     try:
         checks = Checks(work, sys.argv[2])
         steps = [checks.both_kinds_of_volume, checks.second_pod, checks.missing_right, checks.plain_reasons]
-        steps += [checks.writable_volume, checks.from_the_hub, checks.upgrades, checks.rotated_token, checks.pod_identity]
+        steps += [
+            checks.writable_volume,
+            checks.from_the_hub,
+            checks.upgrades,
+            checks.rotated_token,
+            checks.pod_identity,
+        ]
         steps += [checks.edited_options, checks.refused_across_a_restart, checks.fleet]
         steps += [checks.examples, checks.no_mount_left]
         chosen = sys.argv[3:]
