@@ -5,7 +5,13 @@ import json
 import sys
 from pathlib import Path
 
-NAMES = {"download": "s5cmd, then load", "streamer": "Run:ai streamer", "no-copies": "--loader-copies 0"}
+NAMES = {
+    "download": "s5cmd, then load",
+    "streamer": "Run:ai streamer",
+    "no-copies": "--loader-copies 0",
+    "mountpoint": "Mountpoint",
+    "mountpoint-cache": "Mountpoint, cached",
+}
 VARIANTS = {"no-passthrough", "ceiling", "release"}
 LEFT, WIDTH, STEP = 140, 440, 30
 
