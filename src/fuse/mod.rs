@@ -235,7 +235,7 @@ impl Fs {
             served_bytes: earlier.served_bytes + now(&self.served_bytes),
             uploaded_bytes: earlier.uploaded_bytes + self.tree.uploaded_bytes(),
             passthrough_opens: earlier.passthrough_opens + now(&self.passthrough.opens),
-            requests: earlier.requests + now(&link.requests),
+            requests: earlier.requests + self.blocks.store.requests_sent(),
             retries: earlier.retries + now(&link.retries),
             throttled: earlier.throttled + self.blocks.store.throttled_requests(),
             hedges: earlier.hedges + now(&link.hedges),

@@ -56,7 +56,13 @@ impl Answers {
 }
 
 impl Fs {
-    pub(super) async fn answer_question(&self, caller: &Caller, node: u64, handle: u64, question: &[u8]) -> Result<Bytes> {
+    pub(super) async fn answer_question(
+        &self,
+        caller: &Caller,
+        node: u64,
+        handle: u64,
+        question: &[u8],
+    ) -> Result<Bytes> {
         let folder = self.table.lock().node(node)?.clone();
         // A pod has no business with its node's cache.
         if self.config.is_volume || !matches!(folder.content, Content::Directory) {

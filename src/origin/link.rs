@@ -24,7 +24,6 @@ pub struct Link {
     estimates: Mutex<Estimates>,
     has_fleet: bool,
     pub bytes: AtomicU64,
-    pub requests: AtomicU64,
     pub retries: AtomicU64,
     pub hedges: AtomicU64,
     /// Reads that have failed, and have brought nothing since.

@@ -1,6 +1,5 @@
 //! Asking what exists.
 
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use super::{ErrorKind, Page, Query, Result, Store, StoreError, Version};
@@ -101,14 +100,8 @@ impl Store {
 
     pub(super) async fn timed<T>(&self, request: impl Future<Output = Result<T>>) -> Result<T> {
         let start = Instant::now();
-        let output = self.counted(request).await?;
+        let output = request.await?;
         self.link.note_latency(start.elapsed());
         Ok(output)
-    }
-
-    /// For a request whose time says nothing of the link's latency.
-    pub(super) fn counted<F: Future>(&self, request: F) -> F {
-        self.link.requests.fetch_add(1, Ordering::Relaxed);
-        request
     }
 }

@@ -137,6 +137,9 @@ pub trait Origin: Send + Sync {
     /// store's digest of the whole object, if it has one.
     async fn prove(&self, store: &Store, version: &Version, limit: Duration) -> Result<Option<Digest>>;
 
+    /// How many have gone to the store itself. An attempt may take several, or none.
+    fn requests_sent(&self) -> u64;
+
     /// Learns from a failure. Returns whether the next attempt will go somewhere else.
     fn adapt(&self, error: &StoreError) -> bool;
 

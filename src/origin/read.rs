@@ -183,7 +183,12 @@ impl Store {
     }
 
     /// Reads a short range into memory, trying for up to `limit`.
-    pub async fn read_all(self: &Arc<Self>, version: Arc<Version>, range: Range<u64>, limit: Duration) -> Result<Vec<u8>> {
+    pub async fn read_all(
+        self: &Arc<Self>,
+        version: Arc<Version>,
+        range: Range<u64>,
+        limit: Duration,
+    ) -> Result<Vec<u8>> {
         let (start, mut reader, mut all) = (std::time::Instant::now(), self.read(version, range), Vec::new());
         loop {
             match tokio::time::timeout_at(self.deadline(start, limit).into(), reader.next()).await {

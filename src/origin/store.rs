@@ -116,6 +116,10 @@ impl Store {
         self.troubles.lock().all()
     }
 
+    pub fn requests_sent(&self) -> u64 {
+        self.origin.requests_sent()
+    }
+
     pub fn throttled_requests(&self) -> u64 {
         self.troubles.lock().throttled()
     }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use futures::stream::{self, StreamExt};
 use parking_lot::Mutex;
@@ -21,7 +21,10 @@ enum Ending {
     IgnoreRange,
 }
 
-struct Scripted(Mutex<VecDeque<Ending>>);
+struct Scripted {
+    endings: Mutex<VecDeque<Ending>>,
+    sent: AtomicU64,
+}
 
 fn content() -> Bytes {
     (0..SIZE as u8).collect()
@@ -42,9 +45,10 @@ impl Origin for Scripted {
     }
 
     async fn get(&self, _: &Version, range: &Range<u64>) -> Result<Body> {
+        self.sent.fetch_add(1, Ordering::Relaxed);
         let asked = content().slice(range.start as usize..range.end as usize);
         let first = |length: usize| stream::iter([Ok(asked.slice(..length.min(asked.len())))]);
-        let ending = self.0.lock().pop_front().unwrap_or(Ending::Whole);
+        let ending = self.endings.lock().pop_front().unwrap_or(Ending::Whole);
         let (offset, pieces) = match ending {
             Ending::Whole => (range.start, first(SIZE).boxed()),
             Ending::Break(length) => (range.start, first(length).boxed()),
@@ -60,6 +64,10 @@ impl Origin for Scripted {
 
     async fn prove(&self, _: &Store, _: &Version, _: Duration) -> Result<Option<Digest>> {
         unreachable!("the store has no fleet")
+    }
+
+    fn requests_sent(&self) -> u64 {
+        self.sent.load(Ordering::Relaxed)
     }
 
     fn adapt(&self, _: &StoreError) -> bool {
@@ -78,7 +86,10 @@ async fn any_run_of_breaks_and_stalls_gives_exactly_the_range() {
         let mut ending = |_| [Ending::Break(rng.usize(..9)), Ending::Stall(rng.usize(..9))][rng.usize(..2)];
         let mut script: VecDeque<Ending> = (0..4).map(&mut ending).collect();
         script.push_back(if seed % 2 == 0 { Ending::Whole } else { Ending::IgnoreRange });
-        let store = Arc::new(Store::around(Box::new(Scripted(Mutex::new(script))), StoreConfig::default()));
+        let store = Arc::new(Store::around(
+            Box::new(Scripted { endings: Mutex::new(script), sent: AtomicU64::new(0) }),
+            StoreConfig::default(),
+        ));
         let version = Version::new("a", SIZE as u64, "1", 0);
         let (mut reader, mut found) = (store.read(Arc::new(version), 10..90), Vec::new());
         loop {
@@ -89,6 +100,6 @@ async fn any_run_of_breaks_and_stalls_gives_exactly_the_range() {
             }
         }
         assert_eq!(found, content()[10..90], "seed {seed}");
-        assert_eq!(store.link.requests.load(Ordering::Relaxed), 5, "seed {seed}");
+        assert_eq!(store.requests_sent(), 5, "seed {seed}");
     }
 }

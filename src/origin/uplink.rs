@@ -51,7 +51,7 @@ impl Progress {
 impl Store {
     /// Retries a request that has no body, and that the store answers at once.
     pub(super) async fn retry_change<T, F: Future<Output = Result<T>>>(&self, attempt: impl Fn() -> F) -> Result<T> {
-        self.retry(self.change_limit(), PATIENCE, || self.counted(attempt())).await
+        self.retry(self.change_limit(), PATIENCE, attempt).await
     }
 
     /// Retries a request with a body of `length` bytes. Time counts only from its first failure.
@@ -117,7 +117,7 @@ impl Store {
         let mut first_failure = None;
         let (mut failures, mut refusals) = (0, 0);
         loop {
-            let error = match self.counted(attempt()).await {
+            let error = match attempt().await {
                 Ok(value) => {
                     self.note_success();
                     return Ok(value);

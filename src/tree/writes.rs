@@ -76,7 +76,8 @@ impl Tree {
 
     async fn copy_from_the_store(&self, draft: &Draft, base: &Arc<Version>, size: u64) -> Result<()> {
         let (store, limit) = (&self.blocks.store, self.blocks.settings.read_timeout);
-        let read = async |start: u64| (start, store.read_all(base.clone(), start..size.min(start + BLOCK_SIZE), limit).await);
+        let read =
+            async |start: u64| (start, store.read_all(base.clone(), start..size.min(start + BLOCK_SIZE), limit).await);
         let mut blocks = stream::iter((0..size).step_by(BLOCK_SIZE as usize)).map(read).buffered(BLOCKS_AT_ONCE);
         while let Some((start, bytes)) = blocks.next().await {
             self.store_bytes(draft, start, &bytes?)?;

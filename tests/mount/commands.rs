@@ -149,12 +149,11 @@ fn the_cache_is_listed_by_model_version_and_pin() {
     let expected = [
         "1 s3://models/loras/a.bin",
         "1 s3://models/loras/b.bin",
-        "2 pinned s3://models/m/",
-        "3 s3://models/m/",
-        "3 replaced pinned s3://models/m/",
+        "5 s3://models/m/",
+        "5 replaced pinned s3://models/m/",
     ];
     assert_eq!(told, expected, "{listing}");
-    assert_eq!(site.succeed(&["cache", "list", "--files"]).matches("s3://").count(), 10);
+    assert_eq!(site.succeed(&["cache", "list", "--files"]).matches("s3://").count(), 12);
 }
 
 #[test]

@@ -7,9 +7,10 @@ use std::process::{Child, Command, Stdio};
 use crate::prefetch::{put_model, shard_name};
 use crate::support::*;
 
-/// Reads the config itself, says so, and goes on to the shards once its input ends.
+/// Reads the config itself, says so, and goes on to the shards a moment after its input ends.
 const ENGINE: &str = r#"read -r config < "$2/config.json"; echo; read -r go
 [ -e "$HOME/tokenizer-only" ] && exit
+sleep 0.3
 for shard in "$2"/*.safetensors; do exec 3< "$shard"; cat <&3 > /dev/null; done"#;
 
 /// Returns once it has read the config.

@@ -1,7 +1,7 @@
 //! What a mount says of itself, and of why a load was slow.
 
 use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::process::Stdio;
 use std::time::{Duration, SystemTime};
@@ -97,7 +97,6 @@ fn every_request_is_counted() {
     let mut counts = (0, 0);
     eventually("the counts equal", || {
         counts = (site.status().counters.requests - counted, (site.s3.state().requests.len() - sent) as u64);
-        println!("{counts:?}");
         counts.0 == counts.1
     });
     assert!(counts.0 > 10 && site.status().counters.retries > 0);
@@ -142,11 +141,9 @@ fn a_mount_on_a_terminal_says_where_things_are_and_is_otherwise_silent() {
     let terminal = nix::pty::openpty(None, None).unwrap();
     let mut command = site.command(&["mount", "models/m", "{}", "--writable", "--log-directory", "logs"]);
     assert!(command.current_dir(site.home.path()).stdout(terminal.slave).status().unwrap().success());
-    drop(command);
-    let mut said = Vec::new();
-    // A terminal ends in an error.
-    let _ = File::from(terminal.master).read_to_end(&mut said);
+    // The terminal never ends, since each program that any test starts inherits it.
+    let said: String = BufReader::new(File::from(terminal.master)).lines().take(3).map(Result::unwrap).collect();
     for part in ["s3://models/m/ is on ", "mount point, writable", ".cache/weightfs", "/logs/weightfs.log"] {
-        assert!(text(&said).contains(part), "{}", text(&said));
+        assert!(said.contains(part), "{said}");
     }
 }

@@ -185,20 +185,6 @@ fn simulate(count: usize, shards: u64, shard_bytes: u64) -> f64 {
         outbound.iter_mut().for_each(Wire::adapt);
         nodes.retain(|node| !node.is_done());
         now += STEP;
-        if (now - start).as_millis() % 1000 == 0 && !nodes.is_empty() {
-            eprintln!(
-                "DBG {:?} nodes {} got {:.2} rate {:.2} flights {} idle {} shard {}",
-                now - start,
-                nodes.len(),
-                nodes.iter().map(|n| n.link.bytes.load(Ordering::Relaxed) as f64).sum::<f64>()
-                    / nodes.len() as f64
-                    / 1e9,
-                nodes[0].link.rate() / 1e9,
-                nodes[0].transfers.len(),
-                0,
-                nodes[0].shard
-            );
-        }
     }
     let (bytes, seconds) = ((shards * shard_bytes) as f64, (now - start).as_secs_f64());
     println!(
@@ -217,5 +203,5 @@ fn two_hundred_nodes_do_not_crowd_the_same_members() {
 #[test]
 #[ignore = "it takes minutes; .ci/release runs it"]
 fn a_thousand_nodes_load_140_gb_at_four_fifths_of_their_links() {
-    assert!(simulate(1000, std::env::var("DBG").map_or(28, |s| s.parse().unwrap()), 5 * GB) >= 0.8);
+    assert!(simulate(1000, 28, 5 * GB) >= 0.8);
 }

@@ -14,12 +14,12 @@ use crate::origin::fleet::CHUNK_SIZE;
 const CHUNK: u64 = CHUNK_SIZE / BLOCK_SIZE;
 /// One window in file order reaches this many members.
 const MEMBERS_IN_A_WINDOW: u64 = 64;
-/// With more, a node picks among the next chunks, this many for each member.
-const CHUNKS_PER_MEMBER: u64 = 4;
+/// With more, a node picks among the next chunks, this many for each member. With half as many, some members own too
+/// much of the span; with twice as many, the first shard comes later and the last no sooner.
+const CHUNKS_PER_MEMBER: u64 = 8;
 /// With this many, about a tenth of the flights go in order.
 const MOST_DRAWS: usize = 5;
 
-static KNOBS: std::sync::LazyLock<(u64, u64, u64)> = std::sync::LazyLock::new(|| { let k = |n: &str, d: u64| std::env::var(n).map_or(d, |s| s.parse().unwrap()); (k("SPAN", CHUNKS_PER_MEMBER), k("DRAWS", MOST_DRAWS as u64), k("EXTRA", 0)) });
 /// Wanted blocks of one file.
 pub struct Stretch {
     pub file: FileId,
@@ -34,7 +34,7 @@ pub struct Spread(HashMap<usize, u64>);
 impl Spread {
     /// Among how many of the next blocks to pick, or `None` to go in order.
     pub fn span(members: u64) -> Option<u64> {
-        (members > MEMBERS_IN_A_WINDOW).then_some(members * KNOBS.0 * CHUNK)
+        (members > MEMBERS_IN_A_WINDOW).then_some(members * CHUNKS_PER_MEMBER * CHUNK)
     }
 
     pub fn begin(&mut self, member: usize) {
@@ -50,12 +50,12 @@ impl Spread {
     ///
     /// It finds none the more often, the fuller the span is. The first missing block is then due, and the span moves on.
     pub fn pick<P>(&self, files: &Files<P>, stretches: &[Stretch], usual: u64) -> Option<(FileId, u64)> {
-        (0..KNOBS.1).find_map(|_| {
+        (0..MOST_DRAWS).find_map(|_| {
             let (stretch, block) = draw(stretches)?;
             let file = &files[&stretch.file];
             let is_missing = stretch.missing_states.contains(&file.table.get(block));
             let flights = owner(file, block).and_then(|member| self.0.get(&member).copied()).unwrap_or(0);
-            (is_missing && flights <= usual + KNOBS.2).then_some((stretch.file, block))
+            (is_missing && flights <= usual).then_some((stretch.file, block))
         })
     }
 }

@@ -10,6 +10,7 @@ mod write;
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -84,6 +85,7 @@ pub(super) struct Cloud<D: Dialect> {
     http: reqwest::Client,
     credential: Option<Arc<Renewal<D::Credential>>>,
     version_ids: VersionIds,
+    sent: AtomicU64,
 }
 
 /// Has `object_store` ask for tokens through our client, with its certificates and proxies.
@@ -121,7 +123,7 @@ impl<D: Dialect> Cloud<D> {
             load.boxed()
         };
         let credential = (!config.no_sign_request).then(|| Renewal::new(load));
-        Ok(Self { config, http, credential, version_ids: VersionIds::new() })
+        Ok(Self { config, http, credential, version_ids: VersionIds::new(), sent: AtomicU64::new(0) })
     }
 
     fn request(&self, method: Method, path: &str) -> Request {
@@ -143,7 +145,9 @@ impl<D: Dialect> Cloud<D> {
 
     /// Fails unless the answer is a success.
     async fn send(&self, request: Request) -> Result<Response> {
-        let response = self.http.execute(self.signed(request).await?).await?;
+        let request = self.signed(request).await?;
+        self.sent.fetch_add(1, Ordering::Relaxed);
+        let response = self.http.execute(request).await?;
         if response.status().is_success() { Ok(response) } else { Err(request::failure(response, D::kind_of).await) }
     }
 
@@ -243,6 +247,10 @@ impl<D: Dialect> Origin for Cloud<D> {
 
     async fn prove(&self, store: &Store, version: &Version, limit: Duration) -> Result<Option<Digest>> {
         store.probe_with_digest(version, limit, || self.digest(version)).await
+    }
+
+    fn requests_sent(&self) -> u64 {
+        self.sent.load(Ordering::Relaxed)
     }
 
     fn adapt(&self, error: &StoreError) -> bool {

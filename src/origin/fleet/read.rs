@@ -169,9 +169,7 @@ impl Reading {
         let chunk = self.rest.start / CHUNK_SIZE;
         let may_try = !self.needs_the_bucket && self.tried.len() < MOST_MEMBERS_TRIED;
         match may_try.then(|| fleet.member_for(&self.version, chunk, &self.tried)).flatten() {
-            Some(member) => {
-                Source::Member(Visit::new(&self.store, &self.version, member, self.rest.start, self.haste))
-            }
+            Some(member) => Source::Member(Visit::new(&self.store, &self.version, member, self.rest.start, self.haste)),
             None => from_the_bucket(self.rest.end.min((chunk + 1) * CHUNK_SIZE)),
         }
     }

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::net::Ipv4Addr;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use futures::FutureExt;
@@ -30,6 +31,7 @@ pub(super) struct Client {
     pub token: Arc<Renewal<Option<String>>>,
     /// Until when each quota is used up.
     waits: Mutex<HashMap<Quota, Instant>>,
+    pub sent: AtomicU64,
 }
 
 /// The Hub counts these apart, so a wait for one holds up no other.
@@ -53,6 +55,7 @@ impl Client {
             endpoint: config.endpoint_name().parse()?,
             token: Renewal::new(load),
             waits: Mutex::default(),
+            sent: AtomicU64::new(0),
         })
     }
 
@@ -141,6 +144,7 @@ impl Client {
             return Err(throttled(Some(wait)));
         }
         let token = if quota == Quota::Storage { None } else { self.token.current().await? };
+        self.sent.fetch_add(1, Ordering::Relaxed);
         let response = self.request(method, url, range, token.as_deref()).send().await?;
         if response.status().is_success() || redirect(&response)?.is_some() {
             return Ok(response);

@@ -10,6 +10,7 @@ mod settings;
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -145,6 +146,10 @@ impl Origin for Hub {
         let (repository, path) = self.place_of(version)?;
         store.retry(limit, PATIENCE, || self.files.prove(&repository, &path, version)).await?;
         Ok(hex::decode(&version.etag).ok().and_then(|bytes| Digest::new(Algorithm::Sha256, bytes)))
+    }
+
+    fn requests_sent(&self) -> u64 {
+        self.client.sent.load(Ordering::Relaxed)
     }
 
     fn adapt(&self, error: &StoreError) -> bool {

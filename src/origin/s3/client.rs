@@ -1,6 +1,7 @@
 //! Building the SDK's client from the flags and the AWS files.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use aws_config::environment::EnvironmentVariableRegionProvider;
@@ -46,12 +47,14 @@ pub(in crate::origin) fn complete(config: &mut StoreConfig, variables: &Variable
 
 pub(super) async fn build(
     config: &StoreConfig,
+    sent: Arc<AtomicU64>,
 ) -> anyhow::Result<(aws_sdk_s3::Client, Option<Arc<Renewal<Credentials>>>)> {
     let http = http::client(config.ca_bundle.as_deref())?.build()?;
     let for_sdk = transport::for_sdk(http.clone());
     let providers = ProviderConfig::default().with_http_client(for_sdk.clone());
     let files = loader(config).region(region(config, &providers).await).http_client(for_sdk).load().await;
     let mut builder = aws_sdk_s3::config::Builder::from(&files)
+        .http_client(transport::counting(http.clone(), sent))
         // Bodies outlive the SDK's retries and its token bucket empties in an outage, so all of that is ours.
         .retry_config(RetryConfig::disabled())
         .stalled_stream_protection(StalledStreamProtectionConfig::disabled())

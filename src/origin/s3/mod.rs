@@ -13,7 +13,7 @@ mod write;
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -47,13 +47,15 @@ pub(super) struct S3 {
     credentials: Option<Arc<Renewal<Credentials>>>,
     version_ids: VersionIds,
     quirks: Quirks,
+    sent: Arc<AtomicU64>,
 }
 
 impl S3 {
     pub async fn new(config: StoreConfig) -> anyhow::Result<Self> {
-        let (client, credentials) = client::build(&config).await?;
+        let sent = Arc::<AtomicU64>::default();
+        let (client, credentials) = client::build(&config, sent.clone()).await?;
         let version_ids = VersionIds::new();
-        Ok(Self { config, client: RwLock::new(client), credentials, version_ids, quirks: Quirks::default() })
+        Ok(Self { config, client: RwLock::new(client), credentials, version_ids, quirks: Quirks::default(), sent })
     }
 
     fn client(&self) -> Client {
@@ -96,6 +98,10 @@ impl Origin for S3 {
 
     async fn prove(&self, store: &Store, version: &Version, limit: Duration) -> Result<Option<Digest>> {
         store.probe_with_digest(version, limit, || self.digest(version)).await
+    }
+
+    fn requests_sent(&self) -> u64 {
+        self.sent.load(Ordering::Relaxed)
     }
 
     fn adapt(&self, error: &StoreError) -> bool {

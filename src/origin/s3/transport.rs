@@ -1,6 +1,7 @@
 //! The SDK's requests, over our own HTTP client.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use aws_sdk_s3::config::SharedHttpClient;
@@ -17,11 +18,21 @@ struct Transport {
     client: reqwest::Client,
     /// The SDK gives one for the metadata service, which is silent on most machines.
     timeout: Option<Duration>,
+    sent: Arc<AtomicU64>,
 }
 
 pub(super) fn for_sdk(client: reqwest::Client) -> SharedHttpClient {
+    counting(client, Arc::default())
+}
+
+/// Adds each request that does not go to a member to `sent`.
+pub(super) fn counting(client: reqwest::Client, sent: Arc<AtomicU64>) -> SharedHttpClient {
     http_client_fn(move |settings, _| {
-        SharedHttpConnector::new(Transport { client: client.clone(), timeout: settings.read_timeout() })
+        SharedHttpConnector::new(Transport {
+            client: client.clone(),
+            timeout: settings.read_timeout(),
+            sent: sent.clone(),
+        })
     })
 }
 
@@ -41,10 +52,13 @@ impl Transport {
         *request.timeout_mut() = self.timeout;
         let response = match parts.extensions.get::<Arc<Member>>() {
             Some(member) => member.relay(request).await.map_err(|error| ConnectorError::other(error.into(), None))?,
-            None => self.client.execute(request).await.map_err(|error| match error.is_timeout() {
-                true => ConnectorError::timeout(error.without_url().into()),
-                false => ConnectorError::io(error.without_url().into()),
-            })?,
+            None => {
+                self.sent.fetch_add(1, Ordering::Relaxed);
+                self.client.execute(request).await.map_err(|error| match error.is_timeout() {
+                    true => ConnectorError::timeout(error.without_url().into()),
+                    false => ConnectorError::io(error.without_url().into()),
+                })?
+            }
         };
         let response = ::http::Response::from(response).map(SdkBody::from_body_1_x);
         HttpResponse::try_from(response).map_err(|error| ConnectorError::other(error.into(), None))

@@ -124,7 +124,7 @@ impl Writer for Writes<'_> {
         let abort = || async {
             Ok(request!(self.s3, abort_multipart_upload).key(self.s3.config.key(path)).upload_id(upload).send().await?)
         };
-        match self.store.retry(ABORT_LIMIT, ABORT_LIMIT, || self.store.counted(abort())).await {
+        match self.store.retry(ABORT_LIMIT, ABORT_LIMIT, abort).await {
             Err(error) if error.kind != ErrorKind::NotFound => {
                 tracing::warn!(path, upload, "parts were left behind: {error}")
             }

@@ -113,7 +113,7 @@ impl Writer for Writes<'_, Gcs> {
             unless_missing(self.cloud.send(self.on_upload(Method::DELETE, upload)).await.map(drop))?;
             unless_missing(self.cloud.send(self.cloud.request(Method::DELETE, split(upload).0)).await.map(drop))
         };
-        if let Err(error) = self.store.retry(ABORT_LIMIT, ABORT_LIMIT, || self.store.counted(abort())).await {
+        if let Err(error) = self.store.retry(ABORT_LIMIT, ABORT_LIMIT, abort).await {
             tracing::warn!(path, upload, "parts were left behind: {error}");
         }
     }
