@@ -1,6 +1,7 @@
 //! Asking a mount of another user about itself, through the mount.
 
 use std::fs::File;
+use std::io::ErrorKind;
 use std::os::fd::AsFd;
 use std::path::Path;
 
@@ -18,8 +19,13 @@ pub fn status(mounted: &Mounted) -> anyhow::Result<Status> {
 }
 
 pub fn inspect(path: &Path) -> anyhow::Result<Report> {
+    // The root of a mount that is closed to us cannot be looked at, and its parent is no part of it.
+    let is_folder = match path.metadata() {
+        Ok(metadata) => metadata.is_dir(),
+        Err(error) => error.kind() == ErrorKind::PermissionDenied,
+    };
     // Opening the file itself would begin a load.
-    match path.parent().zip(path.file_name()).filter(|_| !path.is_dir()) {
+    match path.parent().zip(path.file_name()).filter(|_| !is_folder) {
         Some((folder, name)) => ask(folder, Subject::Inspect { name: Some(name.to_string_lossy().into_owned()) }),
         None => ask(path, Subject::Inspect { name: None }),
     }
