@@ -123,8 +123,10 @@ pub struct ModelStatus {
     /// It is the work of `warm`, and not of a loader.
     pub is_warming: bool,
     pub bytes: u64,
-    /// What this machine has now.
+    /// What the cache disk has now.
     pub cached_bytes: u64,
+    /// What has yet to drain to it, or has no room there.
+    pub in_memory_bytes: u64,
     pub fetched_bytes: u64,
     pub from_cache_bytes: u64,
     pub from_fleet_bytes: u64,
@@ -137,7 +139,7 @@ pub struct ModelStatus {
 
 impl ModelStatus {
     pub fn loaded_bytes(&self) -> u64 {
-        self.cached_bytes.max(self.fetched_bytes).min(self.bytes)
+        (self.cached_bytes + self.in_memory_bytes).max(self.fetched_bytes).min(self.bytes)
     }
 
     pub fn set_fetched(&mut self, from_fleet: u64, in_all: u64) {
@@ -189,6 +191,7 @@ pub struct ShardStatus {
     pub path: String,
     pub bytes: u64,
     pub cached_bytes: u64,
+    pub in_memory_bytes: u64,
 }
 
 /// Bytes that were written but did not reach the bucket.

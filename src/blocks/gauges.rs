@@ -4,22 +4,24 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
+use weightfs_cache::Cache;
+
 use super::{Blob, Blocks, Holdup};
 use crate::catalog::Label;
 use crate::origin::Version;
 
 impl Blocks {
-    /// What this machine has of a version now. It does not count as a use, and so puts off no eviction.
-    pub fn cached_bytes(&self, version: &Version) -> u64 {
+    /// How much of a version the cache disk has now, and how much more is in memory alone. It does not count as a use,
+    /// and so puts off no eviction.
+    pub fn bytes_on_disk_and_in_memory(&self, version: &Version) -> (u64, u64) {
         let name = Label::new(self.store.config(), version).name();
-        let in_use = {
-            let state = self.state.lock();
-            state.ids.get(&(name.as_str().into(), version.size)).map(|&id| state.plan.file(id).local_bytes())
-        };
-        let caches = self.settings.memory.iter().map(|tier| &tier.cache).chain([&self.cache]);
-        let entries =
-            caches.filter(|_| in_use != Some(version.size)).filter_map(|cache| cache.entry(&name, version.size));
-        entries.map(|entry| entry.cached_bytes).chain(in_use).max().unwrap_or(0)
+        let held_by = |cache: &Cache| cache.entry(&name, version.size).map_or(0, |entry| entry.cached_bytes);
+        let on_disk = held_by(&self.cache);
+        let in_tier = self.settings.memory.as_ref().map_or(0, |tier| held_by(&tier.cache));
+        let state = self.state.lock();
+        let in_use =
+            state.ids.get(&(name.as_str().into(), version.size)).map_or(0, |&id| state.plan.file(id).local_bytes());
+        (on_disk, in_tier.max(in_use).saturating_sub(on_disk))
     }
 
     pub fn holdup(&self, blobs: &[Arc<Blob>]) -> Option<Holdup> {

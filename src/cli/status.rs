@@ -170,6 +170,10 @@ fn show(status: &Status, with_shards: bool) {
         field("last error", error.clone());
     }
     for model in &status.models {
+        let in_memory = match model.in_memory_bytes {
+            0 => String::new(),
+            bytes => format!(" and {} more in memory", size(bytes)),
+        };
         field(
             match (model.is_warming, model.is_running) {
                 (false, false) => "model",
@@ -178,7 +182,7 @@ fn show(status: &Status, with_shards: bool) {
                 (true, true) => "warming",
             },
             format!(
-                "{}: {} of {} cached, {} fetched in {:.1} s",
+                "{}: {} of {} cached{in_memory}, {} fetched in {:.1} s",
                 model.name,
                 percent(model.cached_bytes, model.bytes),
                 size(model.bytes),
@@ -194,9 +198,11 @@ fn show(status: &Status, with_shards: bool) {
             field("", verdict);
         }
         let mut shards: Vec<_> = model.shards.iter().filter(|_| with_shards).collect();
-        shards.sort_by_key(|shard| shard.cached_bytes == shard.bytes);
+        shards.sort_by_key(|shard| shard.cached_bytes + shard.in_memory_bytes == shard.bytes);
         for shard in shards.iter().take(SHARDS_SHOWN) {
-            let bar = "#".repeat((shard.cached_bytes.min(shard.bytes) * 20 / shard.bytes.max(1)) as usize);
+            let width = |bytes: u64| (bytes.min(shard.bytes) * 20 / shard.bytes.max(1)) as usize;
+            let (on_disk, here) = (width(shard.cached_bytes), width(shard.cached_bytes + shard.in_memory_bytes));
+            let bar = "#".repeat(on_disk) + &"+".repeat(here - on_disk);
             field("", format!("[{bar:20}] {:>4} {}", percent(shard.cached_bytes, shard.bytes), shard.path));
         }
     }

@@ -234,6 +234,7 @@ impl Model {
             path: path.clone(),
             bytes: shard.version.as_ref().map_or(0, |version| version.size),
             cached_bytes: shard.held.as_ref().map_or(state.load.cached_bytes(index), |held| held.blob.cached_bytes()),
+            in_memory_bytes: 0,
         });
         let shards: Vec<ShardStatus> = shards.collect();
         let mut status = ModelStatus {

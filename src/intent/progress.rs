@@ -123,8 +123,11 @@ pub(super) fn of_source(cache_directory: &Path, config: &StoreConfig) -> Vec<Sum
         let versions =
             versions.into_iter().filter_map(|version| Some(Version { path: inside(&version.path)?, ..version }));
         let versions: Vec<Arc<Version>> = versions.map(Arc::new).collect();
-        let shard =
-            |version: &Arc<Version>| ShardStatus { path: version.path.clone(), bytes: version.size, cached_bytes: 0 };
+        let shard = |version: &Arc<Version>| ShardStatus {
+            path: version.path.clone(),
+            bytes: version.size,
+            ..ShardStatus::default()
+        };
         status.shards = versions.iter().map(shard).collect();
         status.bytes = versions.iter().map(|version| version.size).sum();
         status.name = inside(&status.name).filter(|name| !name.is_empty()).unwrap_or(".".to_owned());

@@ -19,9 +19,11 @@ impl Summary {
     pub fn into_status(self, blocks: &Blocks) -> ModelStatus {
         let Self { mut status, versions } = self;
         for (shard, version) in status.shards.iter_mut().zip(versions) {
-            shard.cached_bytes = version.map_or(0, |version| blocks.cached_bytes(&version));
+            (shard.cached_bytes, shard.in_memory_bytes) =
+                version.map_or((0, 0), |version| blocks.bytes_on_disk_and_in_memory(&version));
         }
         status.cached_bytes = status.shards.iter().map(|shard| shard.cached_bytes).sum();
+        status.in_memory_bytes = status.shards.iter().map(|shard| shard.in_memory_bytes).sum();
         status
     }
 }

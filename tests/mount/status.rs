@@ -88,6 +88,17 @@ fn what_has_left_the_cache_is_not_called_cached() {
 }
 
 #[test]
+fn what_is_in_memory_alone_is_not_called_cached() {
+    let site = Site::new();
+    site.s3.put("a.bin", random(1, 16 * MIB));
+    site.mount(&["--max-cache-size", "0", "--prefetch", "model"]);
+    let _open = map(site.path("a.bin"));
+    eventually("all in memory", || site.status().models[0].in_memory_bytes == 16 << 20);
+    assert_eq!(site.status().models[0].cached_bytes, 0);
+    assert!(site.succeed(&["status", "{}"]).contains("0% of 16.00 MiB cached and 16.00 MiB more in memory"));
+}
+
+#[test]
 fn every_request_is_counted() {
     let site = Site::writable(&["--part-size", "5MiB"]);
     let (counted, sent) = (site.status().counters.requests, site.s3.state().requests.len());
