@@ -172,6 +172,11 @@ impl Listings {
         let (directory, name) = split_path(path);
         let (of_directory, of_path) = (Question::Directory(directory.to_owned()), Question::Path(path.to_owned()));
         let timed = |listing: &Listing| Timed { value: listing.get(name).cloned(), valid_for: self.time_left(listing) };
+        // A `stat` lists a folder for its time. That must not hide what is uploaded before anyone looks inside.
+        let slot = self.slots.get_with_by_ref(&of_directory, Arc::default);
+        if slot.consult() && slot.answer(true).is_some_and(|listing| listing.get(name).is_none()) {
+            slot.amend(&Amendment::Doubt);
+        }
         let earlier = self.known(&of_directory);
         let whole = earlier.clone().filter(|listing| listing.coverage == Coverage::Whole);
         let fresh =
@@ -193,6 +198,7 @@ impl Listings {
     /// All of a directory. With no `since`, any earlier listing will do.
     pub(super) async fn list(self: &Arc<Self>, directory: &str, since: Option<Instant>) -> Result<Arc<Listing>> {
         let question = Question::Directory(directory.to_owned());
+        self.slots.get_with_by_ref(&question, Arc::default).consult();
         let listing = match self.known(&question) {
             Some(listing) if since.is_none() && listing.coverage == Coverage::Whole => listing,
             _ => self.answer(question, true, "", self.within_ttl(since.unwrap_or_else(Instant::now))).await?,

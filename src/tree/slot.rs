@@ -1,6 +1,7 @@
 //! The latest answer to one question about names, and the changes that an answer on its way may not show.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 
@@ -11,6 +12,7 @@ use crate::origin::{ErrorKind, Result, StoreError};
 pub(super) struct Slot {
     pub asking: tokio::sync::Mutex<()>,
     known: Mutex<Known>,
+    is_consulted: AtomicBool,
 }
 
 #[derive(Default)]
@@ -38,6 +40,11 @@ impl Amendment {
 impl Slot {
     pub fn with(listing: Listing) -> Self {
         Self { known: Mutex::new(Known { answer: Some(Arc::new(listing)), amendments: None }), ..Self::default() }
+    }
+
+    /// Notes that someone wants the names themselves. Returns whether that is new.
+    pub fn consult(&self) -> bool {
+        !self.is_consulted.swap(true, Ordering::Relaxed)
     }
 
     pub fn amend(&self, amendment: &Amendment) {

@@ -92,3 +92,15 @@ fn denied_and_archived_objects_fail_at_open_with_eacces() {
     assert_eq!(["denied", "archived"].map(|key| errno(fs::File::open(site.path(key)))), [Some(Errno::EACCES); 2]);
     assert!(site.log().contains("InvalidObjectState"));
 }
+
+#[test]
+fn a_stat_of_a_folder_does_not_hide_what_is_uploaded_before_the_first_look_inside() {
+    let site = Site::new();
+    site.s3.put("d/old", "x");
+    site.mount(&[]);
+    for (folder, key) in [("", "new"), ("d", "d/new")] {
+        assert!(site.path(folder).is_dir());
+        site.s3.put(key, "y");
+        assert_eq!(fs::read(site.path(key)).unwrap(), b"y");
+    }
+}
