@@ -137,6 +137,9 @@ class Outcome:
 
 class Bench:
     def __init__(self, args: argparse.Namespace) -> None:
+        # Real nodes have a disk each. Here they would share one, so they get memory instead.
+        ROOT.mkdir(parents=True, exist_ok=True)
+        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=90%,huge=within_size,mode=755", "none", ROOT], check=True)
         self.args, (self.size, self.crc) = args, make_model(args.mebibytes)
         make_certificates()
         self.bucket, self.nodes = Node(0), [Node(number + 1) for number in range(33)]
@@ -246,7 +249,6 @@ def main() -> None:
     parser.add_argument("--node-mb", type=float, default=100, help="MB/s of each node's link")
     args = parser.parse_args()
     isolate()
-    shutil.rmtree(ROOT, ignore_errors=True)
     bench = Bench(args)
     for case in args.cases.split(","):
         bench.run(case)

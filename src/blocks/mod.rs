@@ -221,6 +221,8 @@ impl Blocks {
             jobs.push((action, copies));
         }
         let (is_window_full, next_start) = (state.plan.is_window_full(), state.plan.next_start());
+        // Under the lock, so that an older word cannot come last.
+        self.store.link.set_idle(state.plan.flights() == 0, now);
         drop(state);
         self.store.link.set_busy(is_window_full);
         if let Some(moment) = next_start.filter(|&moment| moment > now) {

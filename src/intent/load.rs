@@ -400,11 +400,19 @@ impl Load {
         now > self.last_active + SETTLED
     }
 
+    /// Whether it is time to report it. A loader may work on one shard for seconds before it opens the next.
+    pub fn has_finished(&self, now: Instant) -> bool {
+        self.is_settled(now) && (self.loaders.is_empty() || !self.may_open_more(now))
+    }
+
+    fn may_open_more(&self, now: Instant) -> bool {
+        self.shards.iter().any(|shard| !shard.was_opened) && now <= self.last_active + PAUSE
+    }
+
     /// Whether the next open starts afresh.
     pub fn is_over(&self, now: Instant) -> bool {
-        let has_opened_all = self.shards.iter().all(|shard| shard.was_opened);
         let is_awaited = self.recall.is_some() && !self.pupil.has_begun();
-        self.is_settled(now) && !self.is_open() && !is_awaited && (has_opened_all || now > self.last_active + PAUSE)
+        self.is_settled(now) && !self.is_open() && !is_awaited && !self.may_open_more(now)
     }
 
     fn is_open(&self) -> bool {

@@ -164,7 +164,7 @@ impl Loads {
         for model in active {
             let is_fetching = model.tick(is_alive);
             self.learn_from(&model);
-            if is_fetching || !model.ask(|load| load.is_settled(Instant::now())) {
+            if is_fetching || !model.ask(|load| load.has_finished(Instant::now())) {
                 continue;
             }
             self.report(&model);

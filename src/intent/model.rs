@@ -239,7 +239,7 @@ impl Model {
         let shards: Vec<ShardStatus> = shards.collect();
         let mut status = ModelStatus {
             name: self.name.clone(),
-            is_running: !state.load.is_settled(Instant::now()) || state.is_fetching,
+            is_running: !state.load.has_finished(Instant::now()) || state.is_fetching,
             bytes: shards.iter().map(|shard| shard.bytes).sum(),
             cached_bytes: shards.iter().map(|shard| shard.cached_bytes).sum(),
             seconds: state.load.last_active.saturating_duration_since(self.started).as_secs_f64(),

@@ -17,6 +17,11 @@ const LEAST_AHEAD_IN_A_FLEET: f64 = 0.4;
 /// Busy members give each node a share that follows its window. If that followed the rate alone, a node that has
 /// fallen behind would stay there.
 const HEADROOM_IN_A_FLEET: f64 = 32.0 * MIB;
+/// Behind a slow bucket, chunks come in bursts at the speed of the node's own link. A window that followed those would
+/// have the members read so many at once that each took longer than a node waits. So the mean rate bounds it.
+const MOST_AHEAD_IN_A_FLEET: f64 = 2.0;
+/// The seconds over which that mean is taken.
+const MEMORY_OF_THE_MEAN: f64 = 3.0;
 const SAMPLE: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
@@ -33,6 +38,11 @@ pub struct Link {
 struct Estimates {
     /// Bytes a second that all connections together can carry.
     rate: f64,
+    /// Bytes a second that they have carried, over the time when anything was asked for.
+    mean_rate: f64,
+    /// Since when nothing has been asked for.
+    idle_since: Option<Instant>,
+    idle_in_sample: Duration,
     /// Seconds to the first byte, leaning to the lowest seen so that queues of our own making do not count.
     latency: Option<f64>,
     /// Seconds that one connection takes for a MiB.
@@ -47,6 +57,9 @@ impl Default for Estimates {
     fn default() -> Self {
         Self {
             rate: FIRST_GUESS,
+            mean_rate: FIRST_GUESS_IN_A_FLEET,
+            idle_since: Some(Instant::now()),
+            idle_in_sample: Duration::ZERO,
             latency: None,
             pace: None,
             last_sample: 0.0,
@@ -81,15 +94,29 @@ impl Link {
     /// little enough that a reader's miss does not queue for long.
     pub fn window(&self) -> u64 {
         let estimates = self.estimates.lock();
-        let (least_ahead, headroom) =
-            if self.has_fleet { (LEAST_AHEAD_IN_A_FLEET, HEADROOM_IN_A_FLEET) } else { (LEAST_AHEAD, 0.0) };
-        let seconds = (6.0 * estimates.latency.unwrap_or(0.03)).clamp(least_ahead, 2.0);
-        (estimates.rate * seconds + headroom).max(16.0 * MIB) as u64
+        let ahead = |least: f64| estimates.rate * (6.0 * estimates.latency.unwrap_or(0.03)).clamp(least, 2.0);
+        let bytes = match self.has_fleet {
+            true => {
+                (ahead(LEAST_AHEAD_IN_A_FLEET) + HEADROOM_IN_A_FLEET).min(estimates.mean_rate * MOST_AHEAD_IN_A_FLEET)
+            }
+            false => ahead(LEAST_AHEAD),
+        };
+        bytes.max(16.0 * MIB) as u64
     }
 
     /// Says whether more is wanted than the window allows. Only then does a low rate say anything about the link.
     pub fn set_busy(&self, busy: bool) {
         self.estimates.lock().sample_was_busy &= busy;
+    }
+
+    /// Says whether nothing at all is asked for.
+    pub fn set_idle(&self, is_idle: bool, now: Instant) {
+        let mut estimates = self.estimates.lock();
+        if is_idle {
+            estimates.idle_since.get_or_insert(now);
+        } else if let Some(since) = estimates.idle_since.take() {
+            estimates.idle_in_sample += now.saturating_duration_since(since);
+        }
     }
 
     /// How long a request may take over one MiB before a second one races it.
@@ -124,8 +151,44 @@ impl Link {
         if seen > estimates.rate || estimates.sample_was_busy {
             estimates.rate += (seen - estimates.rate) * if seen > estimates.rate { 0.7 } else { 0.25 };
         }
+        let asking = elapsed.saturating_sub(std::mem::take(&mut estimates.idle_in_sample)).max(SAMPLE).as_secs_f64();
+        let seen_while_asking = (total - estimates.bytes_before_sample) as f64 / asking;
+        let weight = 1.0 - (-asking / MEMORY_OF_THE_MEAN).exp();
+        estimates.mean_rate += (seen_while_asking - estimates.mean_rate) * weight;
         estimates.sample_start = now;
         estimates.bytes_before_sample = total;
         estimates.sample_was_busy = true;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bursts_from_a_fleet_behind_a_slow_bucket_do_not_widen_the_window() {
+        const BUCKET: f64 = 5e6;
+        let (link, mut now) = (Link::through_fleet(), Instant::now());
+        for _ in 0..8 {
+            // The members read a whole window side by side, and then send it at 100 MB/s.
+            let window = link.window();
+            now += Duration::from_secs_f64(window as f64 / BUCKET);
+            for _ in 0..window >> 20 {
+                now += Duration::from_millis(10);
+                link.bytes.fetch_add(1 << 20, Ordering::Relaxed);
+                link.note_stride(None, now);
+            }
+        }
+        assert_eq!(link.window(), 16 << 20);
+    }
+
+    #[test]
+    fn a_pause_between_loads_does_not_narrow_the_window() {
+        let (link, start) = (Link::through_fleet(), Instant::now());
+        let (window, later) = (link.window(), start + Duration::from_secs(600));
+        link.set_idle(false, later);
+        link.set_busy(false);
+        link.note_stride(None, later + SAMPLE);
+        assert_eq!(link.window(), window);
     }
 }

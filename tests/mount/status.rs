@@ -72,6 +72,21 @@ fn a_slow_loader_is_named() {
 }
 
 #[test]
+fn a_loader_that_works_between_shards_is_reported_once_and_whole() {
+    let site = Site::new();
+    put_model(&site.s3, 0);
+    site.mount(&["--prefetch", "tensor"]);
+    for shard in 1..=3 {
+        assert!(!site.log().contains("model loaded"));
+        fs::read(site.path(&shard_name(shard))).unwrap();
+        std::thread::sleep(Duration::from_secs(2));
+    }
+    eventually("the load logged", || site.log().contains("model loaded"));
+    let bytes = site.status().models[0].bytes;
+    assert_eq!(site.log().matches(&format!(" bytes={bytes} ")).count(), 1, "{}", site.log());
+}
+
+#[test]
 fn what_has_left_the_cache_is_not_called_cached() {
     let site = Site::new();
     put_model(&site.s3, 0);

@@ -14,9 +14,12 @@ const RECENT_DELIVERY: Duration = Duration::from_secs(1);
 
 /// A member that sends nothing may be waiting for the bucket, so it is first asked whether it is alive.
 const SILENCE_BEFORE_A_PING: Duration = Duration::from_millis(250);
+/// Each answer doubles the silence that is borne, by up to this. Behind a slow bucket, all flights are silent for long.
+const LONGEST_PING_GAP: Duration = Duration::from_secs(2);
 /// No chunk that comes within this time is slow.
 const SURELY_IN_TIME: Duration = Duration::from_secs(1);
-/// A member may take this many times as long as the bucket would. Leaving it costs the whole fleet a second read.
+/// A member may take this many times as long as the others do, and as the bucket would. Leaving it costs the whole
+/// fleet a second read.
 const SLOWNESS: u32 = 4;
 /// For how long a trial of the bucket speaks for a member, and for how long against it.
 const TRIAL_ACQUITS: Duration = Duration::from_secs(30);
@@ -36,6 +39,8 @@ pub struct Health {
     /// Those that have failed since the last delivery of any.
     failing: HashSet<SocketAddr>,
     last_delivery: Option<Instant>,
+    /// What the latest chunks have taken, of any member.
+    usual_time: Option<Duration>,
 }
 
 #[derive(Default)]
@@ -68,7 +73,17 @@ impl Health {
         self.records.values().filter(|record| record.rests_until.is_none()).count()
     }
 
-    pub fn note_delivery(&mut self, member: SocketAddr, now: Instant) {
+    /// `None` unless others are delivering now. Chunks that members had already say nothing of those that they wait for.
+    pub fn usual_time(&self, now: Instant) -> Option<Duration> {
+        self.usual_time.filter(|_| self.is_delivering(now))
+    }
+
+    fn is_delivering(&self, now: Instant) -> bool {
+        self.last_delivery.is_some_and(|moment| now < moment + RECENT_DELIVERY)
+    }
+
+    pub fn note_delivery(&mut self, member: SocketAddr, time: Duration, now: Instant) {
+        self.usual_time = Some(self.usual_time.map_or(time, |usual| (usual * 7 + time) / 8));
         self.failing.clear();
         self.last_delivery = Some(now);
         if let Some(record) = self.records.get_mut(&member).filter(|record| record.rests_until.is_none()) {
@@ -86,8 +101,7 @@ impl Health {
             record.rest(now);
         }
         self.failing.insert(member);
-        let has_delivered = self.last_delivery.is_some_and(|moment| now < moment + RECENT_DELIVERY);
-        if self.failing.len() >= FAILING_TOGETHER && !has_delivered {
+        if self.failing.len() >= FAILING_TOGETHER && !self.is_delivering(now) {
             self.failing.clear();
             for record in self.records.values_mut().filter(|record| record.rests_until.is_none()) {
                 record.rest(now);
@@ -129,6 +143,17 @@ pub struct Trial {
 pub struct Progress {
     pub waited: Duration,
     pub silent: Duration,
+    /// How much of the silence had passed when the member last answered a ping.
+    pub vouched_for: Duration,
+}
+
+/// What a request is compared with.
+#[derive(Clone, Copy)]
+pub struct Comparison {
+    pub trial: Option<Trial>,
+    pub usual_time: Option<Duration>,
+    /// This node's requests to members, which all share the way from the bucket.
+    pub visits: u32,
 }
 
 #[derive(Debug, PartialEq)]
@@ -140,17 +165,22 @@ pub enum Verdict {
 
 impl Progress {
     pub fn calls_for_a_ping(self) -> bool {
-        self.silent >= SILENCE_BEFORE_A_PING
+        self.silent >= self.vouched_for + self.vouched_for.clamp(SILENCE_BEFORE_A_PING, LONGEST_PING_GAP)
     }
 
     /// A member cannot be faster than a bucket that it has to read, so it is judged against that and no fixed time.
-    pub fn judge(self, trial: Option<Trial>, now: Instant) -> Verdict {
+    ///
+    /// One that is no slower than the others is left only if all requests together bring far less than the trial did alone.
+    /// Otherwise nodes would leave a fleet that waits for a full link, and take that link away from it.
+    pub fn judge(self, Comparison { trial, usual_time, visits }: Comparison, now: Instant) -> Verdict {
         if self.waited < SURELY_IN_TIME {
             return Verdict::Wait;
         }
         let Some(trial) = trial else { return Verdict::TryTheBucket };
-        let (is_slow, age) = (self.waited > trial.chunk_time * SLOWNESS, now.saturating_duration_since(trial.ended));
-        match is_slow {
+        let lags_behind_others = usual_time.is_some_and(|usual| self.waited > usual * SLOWNESS);
+        let allowed = trial.chunk_time * SLOWNESS * if lags_behind_others { 1 } else { visits };
+        let age = now.saturating_duration_since(trial.ended);
+        match self.waited > allowed {
             true if age < TRIAL_CONVICTS => Verdict::GiveUp,
             false if age < TRIAL_ACQUITS => Verdict::Wait,
             _ => Verdict::TryTheBucket,
@@ -176,7 +206,7 @@ mod tests {
         let ((mut health, members), mut now) = (ring(2), Instant::now());
         let member = members[0];
         assert!(!health.note_fault(member, Fault::Request, now));
-        health.note_delivery(member, now);
+        health.note_delivery(member, SECOND, now);
         assert!(!health.note_fault(member, Fault::Request, now));
         for seconds in [5, 10, 20, 40, 80, 80] {
             assert!(health.note_fault(member, Fault::Request, now));
@@ -190,7 +220,7 @@ mod tests {
     #[test]
     fn many_failures_rest_the_whole_ring_unless_others_deliver() {
         let ((mut health, members), now) = (ring(100), Instant::now());
-        health.note_delivery(members[99], now);
+        health.note_delivery(members[99], SECOND, now);
         members[..10].iter().for_each(|&member| _ = health.note_fault(member, Fault::Gone, now));
         assert_eq!(health.usable_count(), 90);
         health.note_fault(members[10], Fault::Gone, now + 2 * SECOND);
@@ -204,7 +234,8 @@ mod tests {
         let start = Instant::now();
         let judge = |waited: u32, chunk_time: Option<u32>, age: u32| {
             let trial = chunk_time.map(|seconds| Trial { ended: start, chunk_time: seconds * SECOND });
-            Progress { waited: waited * SECOND, silent: Duration::ZERO }.judge(trial, start + age * SECOND)
+            let progress = Progress { waited: waited * SECOND, ..Progress::default() };
+            progress.judge(Comparison { trial, usual_time: None, visits: 1 }, start + age * SECOND)
         };
         assert_eq!(judge(0, None, 0), Verdict::Wait);
         assert_eq!(judge(2, None, 0), Verdict::TryTheBucket);
@@ -212,5 +243,30 @@ mod tests {
         assert_eq!(judge(20, Some(10), 40), Verdict::TryTheBucket);
         assert_eq!(judge(5, Some(1), 3), Verdict::TryTheBucket);
         assert_eq!(judge(5, Some(1), 1), Verdict::GiveUp);
+    }
+
+    #[test]
+    fn requests_that_share_a_full_link_are_not_slow_unless_one_lags_behind_the_others() {
+        let now = Instant::now();
+        let judge = |waited: u32, usual: Option<u32>| {
+            let trial = Some(Trial { ended: now, chunk_time: SECOND });
+            let comparison = Comparison { trial, usual_time: usual.map(|seconds| seconds * SECOND), visits: 14 };
+            Progress { waited: waited * SECOND, ..Progress::default() }.judge(comparison, now)
+        };
+        assert_eq!([judge(7, None), judge(7, Some(6))], [Verdict::Wait, Verdict::Wait]);
+        assert_eq!([judge(7, Some(1)), judge(60, Some(60))], [Verdict::GiveUp, Verdict::GiveUp]);
+    }
+
+    #[test]
+    fn a_silent_member_that_answers_is_pinged_less_and_less() {
+        let (mut progress, mut pings) = (Progress::default(), Vec::new());
+        for milliseconds in 0..=6000 {
+            progress.silent = Duration::from_millis(milliseconds);
+            if progress.calls_for_a_ping() {
+                progress.vouched_for = progress.silent;
+                pings.push(milliseconds);
+            }
+        }
+        assert_eq!(pings, [250, 500, 1000, 2000, 4000, 6000]);
     }
 }

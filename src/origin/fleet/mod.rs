@@ -12,7 +12,7 @@ mod visit;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use futures::StreamExt;
@@ -46,6 +46,8 @@ pub struct Fleet {
     usable: AtomicUsize,
     permits: read::Permits,
     trials: visit::Trials,
+    /// Those under way.
+    visits: AtomicU32,
     pub bytes: AtomicU64,
     pub faults: AtomicU64,
     pub mismatches: AtomicU64,
@@ -74,6 +76,7 @@ impl Fleet {
             last_lookup: Default::default(),
             permits: read::Permits::new(),
             trials: visit::Trials::default(),
+            visits: AtomicU32::new(0),
             bytes: AtomicU64::new(0),
             faults: AtomicU64::new(0),
             mismatches: AtomicU64::new(0),
@@ -170,8 +173,8 @@ impl Fleet {
         self.state.lock().health.is_usable(member.address)
     }
 
-    fn note_delivery(&self, member: &Member) {
-        self.state.lock().health.note_delivery(member.address, Instant::now());
+    fn note_delivery(&self, member: &Member, time: Duration) {
+        self.state.lock().health.note_delivery(member.address, time, Instant::now());
     }
 
     fn note_fault(&self, member: &Member, fault: Fault, reason: &str) {

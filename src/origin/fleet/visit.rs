@@ -11,7 +11,7 @@ use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 
-use super::health::{Fault, Progress, Trial, Verdict};
+use super::health::{Comparison, Fault, Progress, Trial, Verdict};
 use super::{CHUNK_SIZE, Fleet, Member};
 use crate::origin::{Body, ErrorKind, Result, Store, StoreError, Version};
 
@@ -20,6 +20,7 @@ const TICK: Duration = Duration::from_millis(125);
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(125);
 const LONGEST_VISIT: Duration = Duration::from_secs(30);
 const TRIAL_SIZE: u64 = 256 << 10;
+const TRIALS_IN_A_CHUNK: u32 = (CHUNK_SIZE / TRIAL_SIZE) as u32;
 const LONGEST_TRIAL: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy)]
@@ -88,6 +89,7 @@ impl Visit {
             progress: Progress::default(),
             ping: None,
         };
+        visit.fleet.visits.fetch_add(1, Ordering::Relaxed);
         visit.ask();
         visit
     }
@@ -105,7 +107,9 @@ impl Visit {
             match outcome {
                 Ok(bytes) => {
                     let bytes = bytes?;
-                    self.progress.silent = Duration::ZERO;
+                    // Bytes say more than a ping that is still on its way.
+                    (self.progress, self.ping) =
+                        (Progress { waited: self.progress.waited, ..Progress::default() }, None);
                     self.reached += bytes.len() as u64;
                     if self.is_complete() {
                         self.finish().await;
@@ -151,7 +155,7 @@ impl Visit {
     }
 
     async fn finish(&mut self) {
-        self.fleet.note_delivery(&self.member);
+        self.fleet.note_delivery(&self.member, self.progress.waited);
         // Reading to the body's end returns the connection to the pool.
         if let Stage::Receiving(pieces) = &mut self.stage {
             let _ = tokio::time::timeout(Duration::from_millis(20), pieces.next()).await;
@@ -163,8 +167,10 @@ impl Visit {
             self.ask();
         }
         let answer = self.ping.take_if(|ping| ping.is_finished()).and_then(FutureExt::now_or_never);
-        if let Some(Ok(Err(error))) = answer {
-            return Err(Failure { fault: Some(Fault::Gone), reason: error.message });
+        match answer {
+            Some(Ok(Err(error))) => return Err(Failure { fault: Some(Fault::Gone), reason: error.message }),
+            Some(_) => self.progress.vouched_for = self.progress.silent,
+            None => {}
         }
         if !self.fleet.is_usable(&self.member) {
             return Err(Failure { fault: Some(Fault::Request), reason: "it is silent".to_owned() });
@@ -180,8 +186,13 @@ impl Visit {
         if self.progress.waited >= self.patience {
             return Err(Failure { fault: None, reason: format!("it took over {:?} for a chunk", self.patience) });
         }
-        let latest = *self.fleet.trials.latest.lock();
-        match self.progress.judge(latest, Instant::now()) {
+        let now = Instant::now();
+        let comparison = Comparison {
+            trial: *self.fleet.trials.latest.lock(),
+            usual_time: self.fleet.state.lock().health.usual_time(now),
+            visits: self.fleet.visits.load(Ordering::Relaxed),
+        };
+        match self.progress.judge(comparison, now) {
             Verdict::Wait => {}
             Verdict::TryTheBucket if self.fleet.trials.is_running.swap(true, Ordering::Relaxed) => {}
             Verdict::TryTheBucket => {
@@ -195,6 +206,12 @@ impl Visit {
     }
 }
 
+impl Drop for Visit {
+    fn drop(&mut self) {
+        self.fleet.visits.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Trials {
     latest: Mutex<Option<Trial>>,
@@ -203,20 +220,24 @@ pub(super) struct Trials {
 
 /// A trial that fails counts as the longest, since a slow member is better than a bucket that does not answer.
 async fn try_the_bucket(store: Arc<Store>, fleet: Arc<Fleet>, version: Arc<Version>) {
+    let start = Instant::now();
     let read = async {
         let mut body = store.get(&version, &(0..TRIAL_SIZE)).await?;
+        let latency = start.elapsed();
         let mut received = 0;
         while let Some(piece) = body.pieces.next().await.filter(|_| received < TRIAL_SIZE) {
             let length = piece?.len() as u64;
             received += length;
             store.link.bytes.fetch_add(length, Ordering::Relaxed);
         }
-        Result::Ok(())
+        // A busy node finds the whole body waiting behind the headers, and would take the bucket for infinitely fast.
+        let time = start.elapsed();
+        Result::Ok((latency + (time - latency) * TRIALS_IN_A_CHUNK).max(time * TRIALS_IN_A_CHUNK / 4))
     };
-    let start = Instant::now();
-    let has_succeeded = matches!(tokio::time::timeout(LONGEST_TRIAL, read).await, Ok(Ok(())));
-    let time = if has_succeeded { start.elapsed() } else { LONGEST_TRIAL };
-    let chunk_time = time * (CHUNK_SIZE / TRIAL_SIZE) as u32;
+    let chunk_time = match tokio::time::timeout(LONGEST_TRIAL, read).await {
+        Ok(Ok(time)) => time,
+        _ => LONGEST_TRIAL * TRIALS_IN_A_CHUNK,
+    };
     *fleet.trials.latest.lock() = Some(Trial { ended: Instant::now(), chunk_time });
     fleet.trials.is_running.store(false, Ordering::Relaxed);
 }
