@@ -5,7 +5,7 @@ Each node is a network namespace with a mount, a cache and a member of its own, 
 safetensors.numpy.load_file. All share this machine's processors, so the links are slow enough to be the limit.
 
     together     8 nodes at once; then `later`, one more that is no member
-    crowd        32 nodes at once, on a bucket link a third as fast
+    crowd        32 nodes at once, on a bucket link a sixth as fast
     two_killed, one_frozen, one_slow, all_killed     8 nodes, with that done to members a third of the way in
     lone         one node, whose 8 members are all dead, and all frozen, from the start
     processor    processor seconds a GB on both sides, with no shaping
@@ -200,7 +200,7 @@ class Bench:
         bucket_mb, node_mb = self.args.bucket_mb, self.args.node_mb
         if case == "processor":
             return self.processor()
-        with self.fleet(*((32, bucket_mb / 3) if case == "crowd" else (8, bucket_mb)), node_mb) as members:
+        with self.fleet(*((32, bucket_mb / 6) if case == "crowd" else (8, bucket_mb)), node_mb) as members:
 
             def signal_members(count: int, number: signal.Signals) -> None:
                 for member in members[:count]:

@@ -16,13 +16,17 @@ const RECENT_DELIVERY: Duration = Duration::from_secs(1);
 const SILENCE_BEFORE_A_PING: Duration = Duration::from_millis(250);
 /// Each answer doubles the silence that is borne, by up to this. Behind a slow bucket, all flights are silent for long.
 const LONGEST_PING_GAP: Duration = Duration::from_secs(2);
-/// No chunk that comes within this time is slow.
-const SURELY_IN_TIME: Duration = Duration::from_secs(1);
 /// A member may take this many times as long as the others do, and as the bucket would. Leaving it costs the whole
 /// fleet a second read.
 const SLOWNESS: u32 = 4;
-/// For how long a trial of the bucket speaks for a member, and for how long against it.
-const TRIAL_ACQUITS: Duration = Duration::from_secs(30);
+/// Behind a full bucket link, any chunk may wait this long for its turn, and then for nginx to look.
+const ORDINARY_WAIT: Duration = Duration::from_millis(2500);
+/// The first chunks to arrive are the quickest, and no measure of the others.
+const DELIVERIES_FOR_A_MEASURE: u64 = 8;
+/// For how long a trial of the bucket speaks for members that are equally slow. Every node's trials take from one link.
+const TRIAL_ACQUITS_ALL: Duration = Duration::from_secs(300);
+/// For how long it speaks for one that lags behind, and for how long against any.
+const TRIAL_ACQUITS_ONE: Duration = Duration::from_secs(10);
 const TRIAL_CONVICTS: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -41,6 +45,7 @@ pub struct Health {
     last_delivery: Option<Instant>,
     /// What the latest chunks have taken, of any member.
     usual_time: Option<Duration>,
+    deliveries: u64,
 }
 
 #[derive(Default)]
@@ -75,7 +80,7 @@ impl Health {
 
     /// `None` unless others are delivering now. Chunks that members had already say nothing of those that they wait for.
     pub fn usual_time(&self, now: Instant) -> Option<Duration> {
-        self.usual_time.filter(|_| self.is_delivering(now))
+        self.usual_time.filter(|_| self.deliveries >= DELIVERIES_FOR_A_MEASURE && self.is_delivering(now))
     }
 
     fn is_delivering(&self, now: Instant) -> bool {
@@ -84,6 +89,7 @@ impl Health {
 
     pub fn note_delivery(&mut self, member: SocketAddr, time: Duration, now: Instant) {
         self.usual_time = Some(self.usual_time.map_or(time, |usual| (usual * 7 + time) / 8));
+        self.deliveries += 1;
         self.failing.clear();
         self.last_delivery = Some(now);
         if let Some(record) = self.records.get_mut(&member).filter(|record| record.rests_until.is_none()) {
@@ -173,16 +179,19 @@ impl Progress {
     /// One that is no slower than the others is left only if all requests together bring far less than the trial did alone.
     /// Otherwise nodes would leave a fleet that waits for a full link, and take that link away from it.
     pub fn judge(self, Comparison { trial, usual_time, visits }: Comparison, now: Instant) -> Verdict {
-        if self.waited < SURELY_IN_TIME {
+        if self.waited < ORDINARY_WAIT {
             return Verdict::Wait;
         }
         let Some(trial) = trial else { return Verdict::TryTheBucket };
         let lags_behind_others = usual_time.is_some_and(|usual| self.waited > usual * SLOWNESS);
-        let allowed = trial.chunk_time * SLOWNESS * if lags_behind_others { 1 } else { visits };
+        let (allowed, acquits) = match lags_behind_others {
+            true => (trial.chunk_time * SLOWNESS, TRIAL_ACQUITS_ONE),
+            false => (trial.chunk_time * SLOWNESS * visits, TRIAL_ACQUITS_ALL),
+        };
         let age = now.saturating_duration_since(trial.ended);
         match self.waited > allowed {
             true if age < TRIAL_CONVICTS => Verdict::GiveUp,
-            false if age < TRIAL_ACQUITS => Verdict::Wait,
+            false if age < acquits => Verdict::Wait,
             _ => Verdict::TryTheBucket,
         }
     }
@@ -238,9 +247,9 @@ mod tests {
             progress.judge(Comparison { trial, usual_time: None, visits: 1 }, start + age * SECOND)
         };
         assert_eq!(judge(0, None, 0), Verdict::Wait);
-        assert_eq!(judge(2, None, 0), Verdict::TryTheBucket);
+        assert_eq!(judge(3, None, 0), Verdict::TryTheBucket);
         assert_eq!(judge(20, Some(10), 20), Verdict::Wait);
-        assert_eq!(judge(20, Some(10), 40), Verdict::TryTheBucket);
+        assert_eq!(judge(20, Some(10), 400), Verdict::TryTheBucket);
         assert_eq!(judge(5, Some(1), 3), Verdict::TryTheBucket);
         assert_eq!(judge(5, Some(1), 1), Verdict::GiveUp);
     }
