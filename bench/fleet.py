@@ -143,7 +143,7 @@ class Bench:
         self.args, (self.size, self.crc) = args, make_model(args.mebibytes)
         make_certificates()
         self.bucket, self.nodes = Node(0), [Node(number + 1) for number in range(33)]
-        server = [sys.executable, HERE / "slow_s3.py", ROOT / "s3", f"--host={self.bucket.address}", "--port=9000"]
+        server = [sys.executable, f"{HERE}/slow_s3.py", f"{ROOT}/s3", f"--host={self.bucket.address}", "--port=9000"]
         with subprocess.Popen([*self.bucket.enter, "setsid", "--fork", *server], stdout=subprocess.PIPE) as process:
             assert process.stdout and process.stdout.readline()
         self.downloads: dict[float, float] = {}
