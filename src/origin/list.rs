@@ -1,5 +1,6 @@
 //! Asking what exists.
 
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use super::{ErrorKind, Page, Query, Result, Store, StoreError, Version};
@@ -60,7 +61,9 @@ impl Store {
 
     /// Finds out within seconds whether a folder can be used, and if not, says what to change.
     pub async fn check(&self, folder: &str) -> anyhow::Result<Access> {
+        self.is_being_checked.store(true, Ordering::Relaxed);
         let outcome = self.origin.check(self, &join_path(folder, "")).await;
+        self.is_being_checked.store(false, Ordering::Relaxed);
         let is_unreachable =
             |error: &anyhow::Error| error.downcast_ref::<StoreError>().is_some_and(|error| error.status == 0);
         match (outcome, self.config().endpoint_without_bucket()) {

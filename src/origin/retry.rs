@@ -86,7 +86,7 @@ impl Store {
         }
         tracing::debug!("a request failed: {error}");
         let lasting = self.troubles.lock().note(error, Instant::now(), SystemTime::now());
-        if let Some(trouble) = lasting {
+        if let Some(trouble) = lasting.filter(|_| !self.is_being_checked.load(Ordering::Relaxed)) {
             tracing::warn!(kind = trouble.kind, count = trouble.count, "the store is in trouble: {error}");
         }
         self.origin.adapt(error)

@@ -1,6 +1,7 @@
 //! An origin, and what has been seen of it.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -34,6 +35,8 @@ pub struct Store {
     /// The latest wait that the store has asked for.
     pub(super) pause: Mutex<Option<Range<Instant>>>,
     pub(super) troubles: Mutex<Troubles>,
+    /// A check gives its own account of what fails.
+    pub(super) is_being_checked: AtomicBool,
     /// The first and the latest failure since the last answer.
     pub(super) failures: Mutex<Option<(Instant, Instant)>>,
 }
@@ -65,6 +68,7 @@ impl Store {
             on_commit: Arc::default(),
             pause: Mutex::default(),
             troubles: Mutex::default(),
+            is_being_checked: AtomicBool::new(false),
             failures: Mutex::default(),
         }
     }

@@ -26,6 +26,7 @@ fn bad_input_gets_one_line_and_leaves_no_mount() {
     check(&site, &["s3://models", "{}", "--cache", "{}/cache"], "inside the mount point");
     check(&site, &["s3://models", "{}", "--endpoint-url", "minio:9000"], "--endpoint-url");
     check(&site, &["s3://models", "{}", "--endpoint-url", &silent], "cannot reach");
+    check(&site, &["s3://models", "{}", "-f", "--endpoint-url", "http://127.0.0.1:1"], "cannot reach");
     check(&site, &["s3://models", "{}", "--profile", "absent"], "credentials");
     check(&site, &["s3://models", "{}", "--incremental-upload"], "--incremental-upload is not supported");
     site.s3.quirks().only_key = Some("another");
