@@ -6,7 +6,13 @@ use std::sync::atomic::Ordering;
 use weightfs_cache::Object;
 
 use super::copies::{Copies, Slot};
-use super::{Blocks, not_the_content};
+use super::{Blob, Blocks, not_the_content};
+
+impl Blob {
+    pub fn has_had_wrong_bytes(&self) -> bool {
+        self.copies().distrusts_fleet.load(Ordering::Relaxed)
+    }
+}
 
 impl Blocks {
     /// Fails a file that is not the content that it is named for, although the store itself has sent it.
@@ -23,9 +29,14 @@ impl Blocks {
         if !copies.slots().any(|slot| slot.let_go_of(object)) {
             return;
         }
-        if copies.distrusts_fleet.swap(true, Ordering::Relaxed) {
-            tracing::warn!(path = copies.path(), "the store's own bytes do not have its digest, which is now ignored");
+        let was_from_the_bucket = copies.distrusts_fleet.swap(true, Ordering::Relaxed);
+        if was_from_the_bucket {
             copies.expect_nothing();
+        }
+        // Whoever hears of it and opens the file again must find none of those bytes.
+        self.forget_all(copies);
+        if was_from_the_bucket {
+            tracing::warn!(path = copies.path(), "the store's own bytes do not have its digest, which is now ignored");
         } else {
             tracing::error!(
                 path = copies.path(),
@@ -36,7 +47,6 @@ impl Blocks {
                 fleet.mismatches.fetch_add(1, Ordering::Relaxed);
             }
         }
-        self.forget_all(copies);
         if copies.path().is_some() && !self.settings.offline {
             self.update(|plan, _| plan.fetch_again(copies.id));
         }

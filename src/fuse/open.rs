@@ -188,7 +188,9 @@ impl Fs {
         table.put_handle(handle.clone());
         drop(table);
         ticket.confirm();
-        Ok(Attempt::Opened(Opened::new(&handle, !has_stale_pages)))
+        // Wrong pages are dropped in the background, which this open may have overtaken.
+        let keeps_pages = !has_stale_pages && !file.reader.blob.has_had_wrong_bytes();
+        Ok(Attempt::Opened(Opened::new(&handle, keeps_pages)))
     }
 
     /// It is in the table, so that no open by passthrough overlaps it. Reads through it that miss the page cache fail.
