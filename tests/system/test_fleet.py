@@ -184,6 +184,23 @@ def test_an_object_that_is_replaced_in_mid_load_is_never_mixed(site, fleet):
 
 
 @on("gcs")
+def test_a_bucket_that_throttles_at_the_start_does_not_undo_the_sharing(site, fleet):
+    site.put("a.bin", os.urandom(16 * MIB))
+    fleet.start(1)
+    fleet.warm()
+    refused = []
+
+    def throttle_reads(request, answer):
+        if "a.bin" not in request.path or refused and time.monotonic() > refused[0] + 6:
+            return answer(request)
+        refused.append(time.monotonic())
+        return Answer(503, b"", {})
+
+    site.store.server.meddle = throttle_reads
+    assert fleet.warm()["from_bucket_bytes"] < TRIFLE and refused
+
+
+@on("gcs")
 def test_a_member_keeps_no_answer_of_another_version(site, fleet):
     site.put("a.bin", os.urandom(9 * MIB))
     fleet.start(1)

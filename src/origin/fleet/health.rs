@@ -19,6 +19,8 @@ const LONGEST_PING_GAP: Duration = Duration::from_secs(2);
 /// A member may take this many times as long as the others do, and as the bucket would. Leaving it costs the whole
 /// fleet a second read.
 const SLOWNESS: u32 = 4;
+/// On a full link, a connection that loses packets may get this many times less than a new one.
+const UNEVENNESS: u32 = 4;
 /// Behind a full bucket link, any chunk may wait this long for its turn, and then for nginx to look.
 const ORDINARY_WAIT: Duration = Duration::from_millis(2500);
 /// The first chunks to arrive are the quickest, and no measure of the others.
@@ -185,7 +187,7 @@ impl Progress {
         let Some(trial) = trial else { return Verdict::TryTheBucket };
         let lags_behind_others = usual_time.is_some_and(|usual| self.waited > usual * SLOWNESS);
         let (allowed, acquits) = match lags_behind_others {
-            true => (trial.chunk_time * SLOWNESS, TRIAL_ACQUITS_ONE),
+            true => (trial.chunk_time * SLOWNESS * visits.min(UNEVENNESS), TRIAL_ACQUITS_ONE),
             false => (trial.chunk_time * SLOWNESS * visits, TRIAL_ACQUITS_ALL),
         };
         let age = now.saturating_duration_since(trial.ended);
@@ -263,7 +265,7 @@ mod tests {
             Progress { waited: waited * SECOND, ..Progress::default() }.judge(comparison, now)
         };
         assert_eq!([judge(7, None), judge(7, Some(6))], [Verdict::Wait, Verdict::Wait]);
-        assert_eq!([judge(7, Some(1)), judge(60, Some(60))], [Verdict::GiveUp, Verdict::GiveUp]);
+        assert_eq!([judge(17, Some(1)), judge(60, Some(60))], [Verdict::GiveUp, Verdict::GiveUp]);
     }
 
     #[test]

@@ -18,8 +18,10 @@ use crate::origin::{ErrorKind, RangeReader, Result, Store, StoreError, Version};
 /// A right that is withdrawn at the bucket lasts this long at the members.
 const PERMIT_HOLDS: Duration = Duration::from_secs(60);
 const PROOF_LIMIT: Duration = Duration::from_secs(4);
-/// A store that never gives a proof then costs a load a small part of its time.
-const REFUSAL_HOLDS: Duration = Duration::from_secs(30);
+/// How long a bucket that gives not even one byte is waited for, before a read is left to it.
+const SILENCE_LIMIT: Duration = Duration::from_secs(20);
+/// A store that gives bytes but never a proof then costs a load a small part of its time.
+const REFUSAL_HOLDS: Duration = Duration::from_secs(60);
 const MOST_MEMBERS_TRIED: usize = 3;
 
 /// Shows that the bucket has lately let these credentials read a version. Members serve whoever asks.
@@ -115,16 +117,24 @@ impl Store {
         if fleet.usable_members() == 0 || fleet.permits.refused.contains_key(&version.identity()) {
             return None;
         }
-        let prove = async {
-            match tokio::time::timeout(PROOF_LIMIT, self.origin.prove(self, version, PROOF_LIMIT)).await {
-                Ok(Ok(digest)) => Some(Permit { digest }),
-                _ => {
-                    fleet.permits.refused.insert(version.identity(), ());
-                    None
-                }
-            }
+        fleet.permits.granted.optionally_get_with(version.identity(), self.ask_for_permit(fleet, version)).await
+    }
+
+    async fn ask_for_permit(&self, fleet: &Fleet, version: &Version) -> Option<Permit> {
+        let prove = async || {
+            let proof = tokio::time::timeout(PROOF_LIMIT, self.origin.prove(self, version, PROOF_LIMIT));
+            proof.await.unwrap_or_else(|_| Err(self.timed_out()))
         };
-        fleet.permits.granted.optionally_get_with(version.identity(), prove).await
+        let mut proof = prove().await;
+        if proof.as_ref().is_err_and(StoreError::may_pass) {
+            // A bucket that is silent or throttles, as when many nodes start, is no place to send them all.
+            self.probe(version, SILENCE_LIMIT).await.ok()?;
+            proof = prove().await;
+        }
+        if proof.is_err() {
+            fleet.permits.refused.insert(version.identity(), ());
+        }
+        proof.ok().map(|digest| Permit { digest })
     }
 }
 
