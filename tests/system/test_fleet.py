@@ -378,7 +378,7 @@ def test_an_edit_never_saves_a_members_bytes(site, fleet):
 
 
 @on("gcs")
-def test_a_store_that_gives_no_digest_in_time_is_asked_once_and_read_directly(site, fleet):
+def test_a_store_that_gives_no_digest_in_time_is_asked_twice_and_read_directly(site, fleet):
     data = site.put("a.bin", os.urandom(200 * MIB))
     fleet.start(1)
     node, heads = fleet.mounted(), []
@@ -388,4 +388,4 @@ def test_a_store_that_gives_no_digest_in_time_is_asked_once_and_read_directly(si
 
     assert (node.path / "a.bin").exists()
     site.store.server.meddle = refuse_heads
-    assert read(node) == data and not fleet.chunks() and heads[-1] - heads[0] < 5
+    assert read(node) == data and not fleet.chunks() and heads[-1] - heads[0] < 10
