@@ -118,7 +118,7 @@ pub struct MountOptions {
     #[command(flatten)]
     pub store: StoreOptions,
     /// Mount only the keys below this prefix
-    #[arg(long)]
+    #[arg(long, help_heading = "Store")]
     pub prefix: Option<String>,
 
     /// What to fetch ahead of the loader
