@@ -155,14 +155,16 @@ fn a_read_outranks_the_guesses_that_fill_the_window() {
     let site = Site::new();
     let bytes = site.s3.put("a.bin", random(1, 200 * MIB));
     site.mount(&["--prefetch", "model", "--memory-target", "32", "--no-passthrough"]);
-    let last = format!("bytes={}-", 199 * MIB);
-    let is_guess = move |range: &str| !range.starts_with("bytes=0-") && !range.starts_with(&last);
-    site.s3.fail(move |request| request.header("range").is_some_and(&is_guess).then_some(Fault::Silence));
+    const WANTED: usize = 199 * MIB;
+    let is_guess = |range: &str| ![0, WANTED].iter().any(|at| range.starts_with(&format!("bytes={at}-")));
+    site.s3.fail(move |request| request.header("range").is_some_and(is_guess).then_some(Fault::Silence));
     let file = direct(site.path("a.bin"));
-    eventually("guesses in flight", || site.s3.count(|request| request.key == "a.bin") > 2);
-    let reader = std::thread::spawn(move || read_at(&file, 199 * MIB, 100).unwrap());
+    // That memory allows five. Until all are taken, the read could simply inherit the first request's.
+    let guesses = || site.s3.count(|request| request.header("range").is_some_and(is_guess));
+    eventually("a guess on every connection", || guesses() >= 5);
+    let reader = std::thread::spawn(move || read_at(&file, WANTED, 100).unwrap());
     eventually("the read answered while no guess is", || reader.is_finished());
-    assert!(reader.join().unwrap() == bytes[199 * MIB..][..100]);
+    assert!(reader.join().unwrap() == bytes[WANTED..][..100]);
 }
 
 #[test]
@@ -171,13 +173,14 @@ fn a_signal_ends_the_wait_in_open_and_the_open_succeeds() {
         return;
     }
     let site = Site::new();
-    let size = site.s3.put("a.bin", random(1, 64 * MIB)).len() as u64;
-    site.mount(&["--prefetch", "model"]);
-    // The file would be whole within the time that an open waits.
-    site.s3.state().bytes_a_second = Some(4e6);
+    let size = site.s3.put("a.bin", random(1, 96 * MIB)).len() as u64;
+    site.mount(&["--prefetch", "model", "--memory-target", "32"]);
+    site.s3.state().bytes_a_second = Some(16e6);
     let mut shell = site.shell("trap : USR1; exec 3< a.bin && echo opened; read -r end");
     let mut loader = shell.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-    eventually("the open waiting", || site.status().counters.fetched_bytes > 4 << 20);
+    eventually("the open waiting", || site.status().counters.fetched_bytes > size / 2);
+    // After so good a start, an open that is left alone waits for the rest.
+    site.s3.state().bytes_a_second = Some(4e6);
     assert!(site.status().counters.served_bytes == 0 && fs::read_link(format!("/proc/{}/fd/3", loader.id())).is_err());
     signal(loader.id(), nix::sys::signal::SIGUSR1);
     let said = BufReader::new(loader.stdout.take().unwrap()).lines().next().unwrap().unwrap();
