@@ -25,6 +25,10 @@ const UNEVENNESS: u32 = 4;
 const ORDINARY_WAIT: Duration = Duration::from_millis(2500);
 /// The first chunks to arrive are the quickest, and no measure of the others.
 const DELIVERIES_FOR_A_MEASURE: u64 = 8;
+/// One connection may starve on a full link, but two of one member seldom do at once.
+const REQUESTS_TO_SUSPECT: u32 = 2;
+/// A chunk that waits its turn sees the node's other requests answered about once.
+const TURNS_TO_OUTPACE: u64 = 2;
 /// For how long a trial of the bucket speaks for members that are equally slow. Every node's trials take from one link.
 const TRIAL_ACQUITS_ALL: Duration = Duration::from_secs(300);
 /// For how long it speaks for one that lags behind, and for how long against any.
@@ -56,6 +60,10 @@ struct Record {
     rests_in_a_row: u32,
     /// From then on it is pinged, and only an answer ends the rest.
     rests_until: Option<Instant>,
+    /// Since its last delivery.
+    requests: u32,
+    /// The count of all deliveries when those requests became too many.
+    suspect_from: Option<u64>,
 }
 
 impl Record {
@@ -87,6 +95,28 @@ impl Health {
 
     fn is_delivering(&self, now: Instant) -> bool {
         self.last_delivery.is_some_and(|moment| now < moment + RECENT_DELIVERY)
+    }
+
+    /// Gives the count of deliveries so far, for [`Self::is_outpaced`].
+    pub fn note_request(&mut self, member: SocketAddr) -> u64 {
+        if let Some(record) = self.records.get_mut(&member) {
+            record.requests += 1;
+            if record.requests >= REQUESTS_TO_SUSPECT {
+                record.suspect_from.get_or_insert(self.deliveries);
+            }
+        }
+        self.deliveries
+    }
+
+    /// Whether a member has answered none of several requests, while the others have answered many later ones, or
+    /// has answered none since it was passed over.
+    ///
+    /// Unlike the usual time, this still holds once the member's requests fill the window and nothing else arrives.
+    pub fn is_outpaced(&self, member: SocketAddr, asked_at: u64, visits: u32) -> bool {
+        let Some(record) = self.records.get(&member) else { return false };
+        let enough = (TURNS_TO_OUTPACE * u64::from(visits)).max(DELIVERIES_FOR_A_MEASURE);
+        let is_on_probation = record.rests_in_a_row > 0;
+        is_on_probation || record.suspect_from.is_some_and(|count| self.deliveries - count.max(asked_at) >= enough)
     }
 
     pub fn note_delivery(&mut self, member: SocketAddr, time: Duration, now: Instant) {
@@ -160,6 +190,7 @@ pub struct Progress {
 pub struct Comparison {
     pub trial: Option<Trial>,
     pub usual_time: Option<Duration>,
+    pub is_outpaced: bool,
     /// This node's requests to members, which all share the way from the bucket.
     pub visits: u32,
 }
@@ -176,19 +207,27 @@ impl Progress {
         self.silent >= self.vouched_for + self.vouched_for.clamp(SILENCE_BEFORE_A_PING, LONGEST_PING_GAP)
     }
 
+    pub fn is_late(self) -> bool {
+        self.waited >= ORDINARY_WAIT
+    }
+
     /// A member cannot be faster than a bucket that it has to read, so it is judged against that and no fixed time.
     ///
     /// One that is no slower than the others is left only if all requests together bring far less than the trial did alone.
     /// Otherwise nodes would leave a fleet that waits for a full link, and take that link away from it.
-    pub fn judge(self, Comparison { trial, usual_time, visits }: Comparison, now: Instant) -> Verdict {
-        if self.waited < ORDINARY_WAIT {
+    pub fn judge(self, Comparison { trial, usual_time, is_outpaced, visits }: Comparison, now: Instant) -> Verdict {
+        if !self.is_late() {
             return Verdict::Wait;
         }
         let Some(trial) = trial else { return Verdict::TryTheBucket };
         let lags_behind_others = usual_time.is_some_and(|usual| self.waited > usual * SLOWNESS);
-        let (allowed, acquits) = match lags_behind_others {
-            true => (trial.chunk_time * SLOWNESS * visits.min(UNEVENNESS), TRIAL_ACQUITS_ONE),
-            false => (trial.chunk_time * SLOWNESS * visits, TRIAL_ACQUITS_ALL),
+        let (allowed, acquits) = if is_outpaced && usual_time.is_none() {
+            // It holds the load up. If it does so on every node, a new trial finds the bucket's link free.
+            (trial.chunk_time * SLOWNESS, TRIAL_CONVICTS)
+        } else if lags_behind_others {
+            (trial.chunk_time * SLOWNESS * visits.min(UNEVENNESS), TRIAL_ACQUITS_ONE)
+        } else {
+            (trial.chunk_time * SLOWNESS * visits, TRIAL_ACQUITS_ALL)
         };
         let age = now.saturating_duration_since(trial.ended);
         match self.waited > allowed {
@@ -246,7 +285,7 @@ mod tests {
         let judge = |waited: u32, chunk_time: Option<u32>, age: u32| {
             let trial = chunk_time.map(|seconds| Trial { ended: start, chunk_time: seconds * SECOND });
             let progress = Progress { waited: waited * SECOND, ..Progress::default() };
-            progress.judge(Comparison { trial, usual_time: None, visits: 1 }, start + age * SECOND)
+            progress.judge(Comparison { trial, usual_time: None, is_outpaced: false, visits: 1 }, start + age * SECOND)
         };
         assert_eq!(judge(0, None, 0), Verdict::Wait);
         assert_eq!(judge(3, None, 0), Verdict::TryTheBucket);
@@ -261,11 +300,47 @@ mod tests {
         let now = Instant::now();
         let judge = |waited: u32, usual: Option<u32>| {
             let trial = Some(Trial { ended: now, chunk_time: SECOND });
-            let comparison = Comparison { trial, usual_time: usual.map(|seconds| seconds * SECOND), visits: 14 };
+            let usual_time = usual.map(|seconds| seconds * SECOND);
+            let comparison = Comparison { trial, usual_time, is_outpaced: false, visits: 14 };
             Progress { waited: waited * SECOND, ..Progress::default() }.judge(comparison, now)
         };
         assert_eq!([judge(7, None), judge(7, Some(6))], [Verdict::Wait, Verdict::Wait]);
         assert_eq!([judge(17, Some(1)), judge(60, Some(60))], [Verdict::GiveUp, Verdict::GiveUp]);
+    }
+
+    #[test]
+    fn a_member_is_outpaced_when_two_requests_wait_while_the_others_answer_two_windows() {
+        let ((mut health, members), now) = (ring(2), Instant::now());
+        let deliver =
+            |health: &mut Health, count| (0..count).for_each(|_| health.note_delivery(members[1], SECOND, now));
+        let first = health.note_request(members[0]);
+        deliver(&mut health, 100);
+        assert!(!health.is_outpaced(members[0], first, 12));
+        health.note_request(members[0]);
+        deliver(&mut health, 23);
+        assert!(!health.is_outpaced(members[0], first, 12));
+        deliver(&mut health, 1);
+        assert!(health.is_outpaced(members[0], first, 12));
+        let latest = health.note_request(members[0]);
+        assert!(!health.is_outpaced(members[0], latest, 12));
+        health.note_delivery(members[0], SECOND, now);
+        assert!(!health.is_outpaced(members[0], first, 12));
+        health.note_fault(members[0], Fault::Gone, now);
+        health.take_rested(now + FIRST_REST);
+        health.note_answer(members[0]);
+        assert!(health.is_usable(members[0]) && health.is_outpaced(members[0], first, 12));
+    }
+
+    #[test]
+    fn an_outpaced_member_is_left_once_nothing_else_arrives_and_a_trial_finds_the_bucket_free() {
+        let start = Instant::now();
+        let judge = |chunk_time: u32, age: u32, usual_time| {
+            let trial = Some(Trial { ended: start, chunk_time: chunk_time * SECOND });
+            let comparison = Comparison { trial, usual_time, is_outpaced: true, visits: 14 };
+            Progress { waited: 16 * SECOND, ..Progress::default() }.judge(comparison, start + age * SECOND)
+        };
+        assert_eq!([judge(3, 1, None), judge(5, 1, None)], [Verdict::GiveUp, Verdict::Wait]);
+        assert_eq!([judge(5, 3, None), judge(3, 1, Some(SECOND))], [Verdict::TryTheBucket, Verdict::Wait]);
     }
 
     #[test]

@@ -57,6 +57,8 @@ pub(super) struct Visit {
     may_ask_again: bool,
     patience: Duration,
     progress: Progress,
+    /// The count of this node's deliveries when the member was asked.
+    asked_at: u64,
     ping: Option<tokio::task::JoinHandle<Result<()>>>,
 }
 
@@ -76,8 +78,10 @@ impl Visit {
     /// Asks for the whole chunk that `offset` lies in, since the member files it under its range.
     pub fn new(store: &Arc<Store>, version: &Arc<Version>, member: Arc<Member>, offset: u64, haste: Haste) -> Self {
         let start = offset - offset % CHUNK_SIZE;
+        let fleet = store.fleet.clone().expect("members are of a fleet");
+        let asked_at = fleet.state.lock().health.note_request(member.address);
         let mut visit = Self {
-            fleet: store.fleet.clone().expect("members are of a fleet"),
+            fleet,
             store: store.clone(),
             version: version.clone(),
             member,
@@ -87,6 +91,7 @@ impl Visit {
             may_ask_again: haste.is_urgent,
             patience: haste.patience,
             progress: Progress::default(),
+            asked_at,
             ping: None,
         };
         visit.fleet.visits.fetch_add(1, Ordering::Relaxed);
@@ -108,8 +113,8 @@ impl Visit {
                 Ok(bytes) => {
                     let bytes = bytes?;
                     // Bytes say more than a ping that is still on its way.
-                    (self.progress, self.ping) =
-                        (Progress { waited: self.progress.waited, ..Progress::default() }, None);
+                    self.ping = None;
+                    self.progress = Progress { waited: self.progress.waited, ..Progress::default() };
                     self.reached += bytes.len() as u64;
                     if self.is_complete() {
                         self.finish().await;
@@ -186,13 +191,12 @@ impl Visit {
         if self.progress.waited >= self.patience {
             return Err(Failure { fault: None, reason: format!("it took over {:?} for a chunk", self.patience) });
         }
+        // This runs for each piece of a body, and the comparison takes the fleet's lock.
+        if !self.progress.is_late() {
+            return Ok(());
+        }
         let now = Instant::now();
-        let comparison = Comparison {
-            trial: *self.fleet.trials.latest.lock(),
-            usual_time: self.fleet.state.lock().health.usual_time(now),
-            visits: self.fleet.visits.load(Ordering::Relaxed),
-        };
-        match self.progress.judge(comparison, now) {
+        match self.progress.judge(self.comparison(now), now) {
             Verdict::Wait => {}
             Verdict::TryTheBucket if self.fleet.trials.is_running.swap(true, Ordering::Relaxed) => {}
             Verdict::TryTheBucket => {
@@ -203,6 +207,14 @@ impl Visit {
             }
         }
         Ok(())
+    }
+
+    fn comparison(&self, now: Instant) -> Comparison {
+        let trial = *self.fleet.trials.latest.lock();
+        let visits = self.fleet.visits.load(Ordering::Relaxed);
+        let health = &self.fleet.state.lock().health;
+        let is_outpaced = health.is_outpaced(self.member.address, self.asked_at, visits);
+        Comparison { trial, usual_time: health.usual_time(now), is_outpaced, visits }
     }
 }
 
