@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Draws cold load times from full_size.py's JSON as an SVG: `chart.py ROWS.json > docs/cold-load.svg`."""
+"""Draws cold load times from full_size.py's JSON as an SVG: `chart.py ROWS.json... > docs/cold-load.svg`."""
 
 import json
 import sys
@@ -15,7 +15,7 @@ NAMES = {
 VARIANTS = {"no-passthrough", "ceiling", "release"}
 LEFT, WIDTH, STEP = 140, 440, 30
 
-rows = [{**row, "seconds": row["cold_seconds"]} for row in json.loads(Path(sys.argv[1]).read_text())]
+rows = [{**row, "seconds": row["cold_seconds"]} for name in sys.argv[1:] for row in json.loads(Path(name).read_text())]
 rows = sorted((row for row in rows if row["contestant"] not in VARIANTS), key=lambda row: row["seconds"])
 scale, height = WIDTH / rows[-1]["seconds"], 70 + STEP * len(rows)
 floor = rows[0]["seconds"] / rows[0]["over_floor"]
