@@ -30,7 +30,7 @@ install_azurite() {
 
 # Builds the latest release from the history, once, and names the program in WEIGHTFS_RELEASE.
 install_release() {
-  local commit=b2c8e30 source
+  local commit=ddb14e7 source
   export WEIGHTFS_RELEASE="$TOOLS/weightfs-$commit/weightfs"
   [ -x "$WEIGHTFS_RELEASE" ] && return
   source=$(mktemp -d)

@@ -126,11 +126,12 @@ fn replay(file: &File, start: u64, end: u64) -> io::Result<(BTreeMap<String, Str
     Ok((records, start + bytes.len() as u64))
 }
 
-/// The journal that b2c8e30 held with three files open: one read by FUSE, one by passthrough, and one being written.
+/// The journal that a release held with three files open: one read by FUSE, one by passthrough, and one being written.
 #[cfg(test)]
-pub fn released() -> (Journal, Inheritance) {
+pub fn released(commit: &str) -> (Journal, Inheritance) {
     let file = File::from(Journal::create().unwrap());
-    file.write_all_at(include_bytes!("../tests/golden/b2c8e30/journal"), 0).unwrap();
+    let bytes = std::fs::read(format!("{}/tests/golden/{commit}/journal", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    file.write_all_at(&bytes, 0).unwrap();
     Journal::take_over(file).unwrap()
 }
 

@@ -429,11 +429,14 @@ impl Table {
 
 #[test]
 fn a_released_journal_gives_every_node_and_handle() {
-    let (journal, inherited) = crate::journal::released();
-    let table = Table::new(Arc::new(journal), &inherited);
-    assert_eq!(table.nodes.len(), inherited.all::<serde_json::Value>("node").count() + 1);
-    let access_to = |path: &str| table.handles_of(table.current[path]).map(|handle| handle.access).collect::<Vec<_>>();
-    assert!(access_to("partial") == [Access::Cached]);
-    assert!(access_to("whole") == [Access::Passthrough { backing: 2, direct: false }]);
-    assert!(access_to("folder/draft") == [Access::Draft { id: 112, writes: true }]);
+    for (commit, draft) in [("b2c8e30", 112), ("ddb14e7", 206)] {
+        let (journal, inherited) = crate::journal::released(commit);
+        let table = Table::new(Arc::new(journal), &inherited);
+        assert_eq!(table.nodes.len(), inherited.all::<serde_json::Value>("node").count() + 1);
+        let access_to =
+            |path: &str| table.handles_of(table.current[path]).map(|handle| handle.access).collect::<Vec<_>>();
+        assert!(access_to("partial") == [Access::Cached]);
+        assert!(access_to("whole") == [Access::Passthrough { backing: 2, direct: false }]);
+        assert!(access_to("folder/draft") == [Access::Draft { id: draft, writes: true }]);
+    }
 }

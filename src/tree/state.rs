@@ -240,9 +240,11 @@ mod tests {
 
     #[test]
     fn a_released_journal_gives_its_draft() {
-        let states: Vec<State> = crate::journal::released().1.all::<ReleasedRecord>("draft").map(State::from).collect();
-        let [state] = &states[..] else { panic!("{} drafts", states.len()) };
-        assert!(state.path == "folder/draft" && state.stage == Stage::Unsaved);
+        let migrated = crate::journal::released("b2c8e30").1.all::<ReleasedRecord>("draft").map(State::from).collect();
+        for states in [migrated, crate::journal::released("ddb14e7").1.all::<State>("draft-v2").collect::<Vec<_>>()] {
+            let [state] = &states[..] else { panic!("{} drafts", states.len()) };
+            assert!(state.path == "folder/draft" && state.stage == Stage::Unsaved);
+        }
     }
 
     /// The bytes are a count of changes, and a version's size is the count that it was made from.

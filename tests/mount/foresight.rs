@@ -14,7 +14,7 @@ sleep 0.3
 for shard in "$2"/*.safetensors; do exec 3< "$shard"; cat <&3 > /dev/null; done"#;
 
 /// Returns once it has read the config.
-fn start(site: &Site, name: &str, folder: &str) -> Child {
+pub fn start(site: &Site, name: &str, folder: &str) -> Child {
     let script = site.home.path().join(name);
     fs::write(&script, ENGINE).unwrap();
     let mut command = Command::new("sh");

@@ -1,10 +1,11 @@
-//! What b2c8e30 stored and printed, as `tests/golden/make.py` froze it.
+//! What each release stored and printed, as `tests/golden/make.py` froze it.
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::SystemTime;
 
 use nix::errno::Errno;
 use serde_json::Value;
@@ -15,23 +16,25 @@ use crate::support::*;
 /// Part of each cached object's name. Nothing is sent to it.
 const ENDPOINT: &str = "http://127.0.0.1:19000";
 
-fn golden(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/golden/b2c8e30").join(name)
+const RELEASES: [&str; 2] = ["b2c8e30", "ddb14e7"];
+
+fn golden(release: &str, name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/golden").join(release).join(name)
 }
 
-fn golden_json(name: &str) -> Value {
-    serde_json::from_slice(&fs::read(golden(name)).unwrap()).unwrap()
+fn golden_json(release: &str, name: &str) -> Value {
+    serde_json::from_slice(&fs::read(golden(release, name)).unwrap()).unwrap()
 }
 
 fn pattern(size: usize) -> Vec<u8> {
     (0..size).map(|at| (at % 251) as u8).collect()
 }
 
-fn site_with_released_cache() -> Site {
+fn site_with_released_cache(release: &str) -> Site {
     let site = Site::new();
     fs::create_dir_all(site.cache()).unwrap();
     let mut tar = Command::new("tar");
-    tar.args(["--no-same-owner", "-xzf"]).arg(golden("cache.tar.gz")).arg("-C").arg(site.cache());
+    tar.args(["--no-same-owner", "-xzf"]).arg(golden(release, "cache.tar.gz")).arg("-C").arg(site.cache());
     assert!(tar.status().unwrap().success());
     site
 }
@@ -58,64 +61,123 @@ fn assert_has_fields_of(released: &Value, current: &Value, at: &str) {
 
 #[test]
 fn a_released_cache_opens_whole() {
-    let site = site_with_released_cache();
-    let objects = |listing: Value| {
-        let mut objects = listing["objects"].as_array().unwrap().clone();
-        objects.sort_by_key(|object| object["url"].to_string());
-        let fields = ["url", "endpoint", "etag", "bytes", "cached_bytes", "pinned", "bad_blocks"];
-        objects.iter().map(|object| fields.map(|field| object[field].clone())).collect::<Vec<_>>()
-    };
-    assert_eq!(objects(site.json(&["cache", "verify"])), objects(golden_json("cache-verify.json")));
-    site.mount(&["--offline", "--endpoint-url", ENDPOINT]);
-    assert!(map(site.path("whole"))[..] == pattern(2 * MIB + 17));
-    assert!(fs::read(site.path("pinned")).unwrap() == pattern(1000));
-    let partial = File::open(site.path("partial")).unwrap();
-    assert!(read_at(&partial, 0, 4096).unwrap() == pattern(4096));
-    assert_eq!(errno(read_at(&partial, 4 * MIB, 1)), Some(Errno::EIO));
-    drop(partial);
-    site.unmount();
-    site.succeed(&["cache", "prune"]);
-    assert_eq!(site.json(&["cache", "list"])["objects"][0]["url"], "s3://models/pinned");
+    for release in RELEASES {
+        let site = site_with_released_cache(release);
+        let objects = |listing: Value| {
+            let mut objects = listing["objects"].as_array().unwrap().clone();
+            objects.sort_by_key(|object| format!("{} {}", object["url"], object["etag"]));
+            let fields = ["url", "endpoint", "etag", "bytes", "cached_bytes", "pinned", "bad_blocks"];
+            objects.iter().map(|object| fields.map(|field| object[field].clone())).collect::<Vec<_>>()
+        };
+        assert_eq!(objects(site.json(&["cache", "verify"])), objects(golden_json(release, "cache-verify.json")));
+        site.mount(&["--offline", "--endpoint-url", ENDPOINT]);
+        assert!(map(site.path("whole"))[..] == pattern(2 * MIB + 17));
+        assert!(fs::read(site.path("pinned")).unwrap() == pattern(1000));
+        let partial = File::open(site.path("partial")).unwrap();
+        assert!(read_at(&partial, 0, 4096).unwrap() == pattern(4096));
+        assert_eq!(errno(read_at(&partial, 4 * MIB, 1)), Some(Errno::EIO));
+        drop(partial);
+        site.unmount();
+        site.succeed(&["cache", "prune"]);
+        assert_eq!(site.json(&["cache", "list"])["objects"][0]["url"], "s3://models/pinned");
+    }
 }
 
 #[test]
 fn a_released_failed_save_is_listed_with_its_bytes() {
-    let site = site_with_released_cache();
-    site.mount(&[]);
-    let saves = site.status().failed_saves;
-    assert_eq!(saves.iter().map(|save| &*save.url).collect::<Vec<_>>(), ["s3://models/failed"]);
-    assert_eq!(fs::read(&saves[0].staged_file).unwrap(), b"the only copy");
+    for release in RELEASES {
+        let site = site_with_released_cache(release);
+        site.mount(&[]);
+        let saves = site.status().failed_saves;
+        assert_eq!(saves.iter().map(|save| &*save.url).collect::<Vec<_>>(), ["s3://models/failed"]);
+        assert_eq!(fs::read(&saves[0].staged_file).unwrap(), b"the only copy");
+    }
 }
 
 #[test]
 fn a_released_supervisor_is_understood() {
-    let released = golden_json("config.json");
-    let config: MountConfig = serde_json::from_value(released.clone()).unwrap();
-    assert_has_fields_of(&released, &serde_json::json!(config), "config");
-    assert!(config.rights.edit && config.store.endpoint_name() == ENDPOINT);
+    for release in RELEASES {
+        let released = golden_json(release, "config.json");
+        let config: MountConfig = serde_json::from_value(released.clone()).unwrap();
+        assert_has_fields_of(&released, &serde_json::json!(config), "config");
+        assert!(config.rights.edit && config.store.endpoint_name() == ENDPOINT);
+    }
 }
 
 #[test]
 fn every_released_field_and_metric_is_still_there() {
-    let site = site_with_released_cache();
+    for release in RELEASES {
+        let site = site_with_released_cache(release);
+        crate::prefetch::put_model(&site.s3, 0);
+        let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+        site.mount(&["--metrics-address", &address]);
+        // One failure fills the list of the store's errors.
+        site.s3.fail_once(Fault::Status(503), |_| true);
+        let _loading = map(site.path(&crate::prefetch::shard_name(1)));
+        for (name, arguments) in [
+            ("status", &["status", "{}"][..]),
+            ("warm", &["warm", "s3://models/m/config.json"]),
+            ("inspect", &["inspect", "s3://models/m/model.safetensors.index.json"]),
+            ("cache-list", &["cache", "list"]),
+            ("cache-verify", &["cache", "verify"]),
+            ("doctor", &["doctor", "s3://models"]),
+        ] {
+            assert_has_fields_of(&golden_json(release, &format!("{name}.json")), &site.json(arguments), name);
+        }
+        let (mut stream, mut page) = (TcpStream::connect(address).unwrap(), String::new());
+        stream.write_all(b"GET /metrics HTTP/1.1\r\n\r\n").unwrap();
+        stream.read_to_string(&mut page).unwrap();
+        for line in fs::read_to_string(golden(release, "metrics.txt")).unwrap().lines() {
+            assert!(page.lines().any(|current| current == line), "{line} is gone");
+        }
+    }
+}
+
+#[test]
+fn a_released_limit_commit_warmed_folder_and_progress_still_hold() {
+    let mut site = site_with_released_cache("ddb14e7");
+    // Progress is shown for ten minutes.
+    for record in fs::read_dir(site.cache().join("progress-v1")).unwrap() {
+        File::open(record.unwrap().path()).unwrap().set_modified(SystemTime::now()).unwrap();
+    }
+    site.mount(&["--offline", "--endpoint-url", ENDPOINT]);
+    let status = site.status();
+    assert_eq!(status.cache.limit_bytes, 1 << 30);
+    assert!(
+        status.models.iter().any(|model| model.is_warming && model.name == "warmed" && model.cached_bytes > 6 << 20)
+    );
+    assert_eq!(fs::read(site.path("warmed/config.json")).unwrap(), b"{}\n", "the cache also has a later config");
+    site.unmount();
+    site.environment.push(("HF_ENDPOINT", ENDPOINT.to_owned()));
+    site.succeed(&["mount", "hf://models/repository", "{}", "--offline", "--no-log"]);
+    assert!(fs::read(site.path("model.safetensors")).unwrap().ends_with(&pattern(6 * MIB)));
+}
+
+#[test]
+fn a_released_digest_is_checked() {
+    for is_right in [true, false] {
+        let site = site_with_released_cache("ddb14e7");
+        if !is_right {
+            File::options()
+                .write(true)
+                .open(&site.cache_files("digest-v1")[0])
+                .unwrap()
+                .write_all(b"crc32:0000")
+                .unwrap();
+        }
+        site.mount(&["--offline", "--endpoint-url", ENDPOINT]);
+        drop(File::open(site.path("from-fleet")));
+        site.wait_until_drained();
+        assert_eq!(fs::read(site.path("from-fleet")).ok(), is_right.then(|| pattern(5 * MIB)));
+    }
+}
+
+#[test]
+fn a_released_habit_is_followed() {
+    let site = site_with_released_cache("ddb14e7");
     crate::prefetch::put_model(&site.s3, 0);
-    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
-    site.mount(&["--metrics-address", &address]);
-    let _loading = map(site.path(&crate::prefetch::shard_name(1)));
-    for (name, arguments) in [
-        ("status", &["status", "{}"][..]),
-        ("warm", &["warm", "s3://models/m/config.json"]),
-        ("inspect", &["inspect", "s3://models/m/model.safetensors.index.json"]),
-        ("cache-list", &["cache", "list"]),
-        ("cache-verify", &["cache", "verify"]),
-        ("doctor", &["doctor", "s3://models"]),
-    ] {
-        assert_has_fields_of(&golden_json(&format!("{name}.json")), &site.json(arguments), name);
-    }
-    let (mut stream, mut page) = (TcpStream::connect(address).unwrap(), String::new());
-    stream.write_all(b"GET /metrics HTTP/1.1\r\n\r\n").unwrap();
-    stream.read_to_string(&mut page).unwrap();
-    for line in fs::read_to_string(golden("metrics.txt")).unwrap().lines() {
-        assert!(page.lines().any(|current| current == line), "{line} is gone");
-    }
+    site.mount(&[]);
+    let mut job = crate::foresight::start(&site, "job", "m");
+    eventually("the model fetched", || site.status().counters.fetched_bytes > 48 << 20);
+    assert!(job.wait().unwrap().success());
 }
