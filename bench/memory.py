@@ -50,11 +50,11 @@ def prime_memory() -> None:
 
 
 def anonymous_mib(pid: int) -> int:
-    """Memory that the kernel cannot reclaim, of a process and its descendants."""
+    """The private memory of a process and its descendants. Buffers are shared memory, and do not count."""
     try:
         status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
         children = [c for task in Path(f"/proc/{pid}/task").iterdir() for c in (task / "children").read_text().split()]
-        own = sum(int(status[field].split()[0]) for field in ("RssAnon", "RssShmem")) // 1024
+        own = int(status["RssAnon"].split()[0]) // 1024
     except (OSError, KeyError):
         return 0
     return own + sum(anonymous_mib(int(child)) for child in children)
