@@ -9,9 +9,9 @@ use anyhow::Context;
 use serde::{Deserialize, Serialize};
 use weightfs_cache::Cache;
 
-use crate::blocks::{Blocks, Settings};
+use crate::data::{DataPath, Settings};
 use crate::logging::LogConfig;
-use crate::memory::MemoryTier;
+use crate::memory::MemoryDirectory;
 use crate::origin::{Store, StoreConfig};
 use crate::{catalog, intent, memory};
 
@@ -25,8 +25,9 @@ pub struct MountConfig {
     pub read_timeout: Duration,
     pub prefetch: intent::Mode,
     pub memory_target: Option<u64>,
-    /// The bound on the memory tier. With none, it follows the room that there is.
+    /// The bound on the buffers. With none, they take what nothing else needs.
     pub most_borrowed: Option<u64>,
+    /// With 0, every loader may pin what memory is available. Any other number keeps the default bound.
     pub loader_copies: u8,
     /// Bytes a second.
     pub rate_limit: Option<f64>,
@@ -145,7 +146,7 @@ impl MountConfig {
     }
 
     /// Opens the cache and prepares the store's client. Nothing is sent to the store.
-    pub async fn start_blocks(&self) -> anyhow::Result<Arc<Blocks>> {
+    pub async fn start_data_path(&self) -> anyhow::Result<Arc<DataPath>> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let cache = self.cache.open()?;
         let settings = Settings {
@@ -155,10 +156,9 @@ impl MountConfig {
             offline: self.offline,
             rate_limit: self.rate_limit,
             // Even a process that may borrow nothing reads what others have put there.
-            memory: MemoryTier::join(&self.cache.directory),
-            most_borrowed: self.most_borrowed,
-            loader_copies: self.loader_copies.into(),
-            is_cache_in_memory: MemoryTier::is_needless_for(&self.cache.directory),
+            memory: MemoryDirectory::join(&self.cache.directory),
+            max_borrowed: self.most_borrowed,
+            loaders_let_go: self.loader_copies == 0,
         };
         let store = Store::new(self.store.clone()).await?;
         let (directory, endpoint) = (self.cache.directory.clone(), self.store.endpoint_url.clone());
@@ -167,6 +167,6 @@ impl MountConfig {
                 tracing::warn!(repository = commit.root, "its files will not show offline: {error}");
             }
         });
-        Ok(Blocks::start(store, cache, settings)?)
+        Ok(DataPath::start(store, cache, settings)?)
     }
 }

@@ -1,12 +1,12 @@
 //! The parts of the weightfs program. This library exists for its tests and fuzz targets, and promises no stability.
 #![doc(hidden)]
 
-pub mod blocks;
 pub mod catalog;
 pub mod cli;
 pub mod config;
 pub mod csi;
 pub mod daemon;
+pub mod data;
 pub mod demo;
 pub mod format;
 pub mod fuse;

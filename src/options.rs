@@ -137,11 +137,12 @@ pub struct MountOptions {
     /// Bound the serving process's own memory; a bare number is MiB [default: 64 a processor, from 256 to 4096]
     #[arg(long, value_name = "SIZE", value_parser = parse_memory, help_heading = "Reading")]
     pub memory_target: Option<u64>,
-    /// Bound the memory in which fetched bytes wait for the cache disk; a bare number is MiB, and 0 turns it off
-    /// [default: what nothing else needs]
+    /// Bound the memory in which fetched bytes wait for the cache disk; a bare number is MiB, and 0 leaves half of
+    /// --memory-target [default: what nothing else needs]
     #[arg(long, value_name = "SIZE", value_parser = parse_mebibytes, help_heading = "Reading")]
     pub max_borrowed_memory: Option<u64>,
-    /// Leave room for a loader to keep this many private copies of its model; 0 suits one that loads onto a GPU
+    /// Give 0 if loaders keep their weights only on a GPU; they may then map more than a sixteenth of the memory before
+    /// the cache disk has it
     #[arg(long, value_name = "COUNT", default_value_t = 2, help_heading = "Reading")]
     pub loader_copies: u8,
     /// Prefetch no faster than this

@@ -52,12 +52,14 @@ pub struct CacheStatus {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct MemoryStatus {
-    /// Why there is no memory tier. The page cache is used either way.
+    /// Why buffers cannot be handed to loaders by passthrough.
     pub off_reason: Option<String>,
-    /// In the memory tier, from all who share the cache.
+    /// In buffers, from all who share the cache.
     pub borrowed_bytes: u64,
-    /// What the tier could hold at this moment.
+    /// What the buffers could hold at this moment.
     pub limit_bytes: u64,
+    /// The part that loaders have open or mapped, and that cannot be given back meanwhile.
+    pub pinned_bytes: u64,
     /// Fetched, and in no place that outlasts the mount.
     pub undrained_bytes: u64,
     /// The disk is still taking bytes, or sealing them. It is false if the disk has no room for what is left.

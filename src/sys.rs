@@ -3,7 +3,7 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::io::{self, IoSlice, IoSliceMut};
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use nix::errno::Errno;
@@ -136,15 +136,6 @@ pub fn isolate_descriptors(keep: BorrowedFd<'_>) -> io::Result<()> {
     Ok(())
 }
 
-/// For each page of `length` bytes from `offset`, whether the page cache has it. Nothing is read.
-pub fn resident_pages(file: &std::fs::File, offset: u64, length: usize) -> io::Result<Vec<bool>> {
-    let mapping = memmap2::MmapOptions::new().offset(offset).len(length).map_raw_read_only(file)?;
-    let mut pages = vec![0u8; length.div_ceil(page_size())];
-    // SAFETY: the range is mapped, and `pages` has one byte for each of its pages.
-    Errno::result(unsafe { libc::mincore(mapping.as_mut_ptr().cast(), length, pages.as_mut_ptr()) })?;
-    Ok(pages.into_iter().map(|page| page & 1 != 0).collect())
-}
-
 /// The bytes in this process's sockets that their peers have not acknowledged yet.
 pub fn unsent_bytes() -> u64 {
     let mut total = 0;
@@ -163,14 +154,10 @@ pub fn unsent_bytes() -> u64 {
     total
 }
 
-pub fn page_size() -> usize {
-    rustix::param::page_size()
-}
-
 /// Maps a file as loaders do.
-pub fn map_file(file: &std::fs::File) -> io::Result<memmap2::Mmap> {
-    // SAFETY: callers map files of a weightfs mount, whose content never changes while they are open.
-    unsafe { memmap2::MmapOptions::new().map_copy_read_only(file) }
+pub fn map_file(file: impl AsFd) -> io::Result<memmap2::Mmap> {
+    // SAFETY: callers map files of a weightfs mount or sealed files of its cache, whose content never changes.
+    unsafe { memmap2::MmapOptions::new().map_copy_read_only(&file.as_fd()) }
 }
 
 pub fn send_with_descriptors(socket: BorrowedFd<'_>, bytes: &[u8], descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {

@@ -1,8 +1,8 @@
 //! What a whole object should add up to. The digest lies in the object's name or beside its files, so that whichever
 //! process seals it checks it.
 
-use std::fs;
 use std::io::{self, Write};
+use std::{fmt, fs};
 
 use crc_fast::CrcAlgorithm;
 use sha2::{Digest as _, Sha256};
@@ -58,10 +58,20 @@ impl Digest {
     }
 
     pub(crate) fn beside(paths: &Paths) -> Option<Self> {
-        let text = fs::read_to_string(&paths.digest).ok()?;
+        Self::parse(&fs::read_to_string(&paths.digest).ok()?)
+    }
+
+    pub(crate) fn parse(text: &str) -> Option<Self> {
         let (name, digits) = text.split_once(':')?;
         let (algorithm, ..) = ALGORITHMS.into_iter().find(|&(_, known, _)| known == name)?;
         Self::new(algorithm, hex::decode(digits).ok()?)
+    }
+
+    pub(crate) fn matches(&self, content: &[u8]) -> bool {
+        match self.algorithm.as_crc() {
+            Some(algorithm) => crc_fast::checksum(algorithm, content).to_be_bytes().ends_with(&self.bytes),
+            None => self.bytes == Sha256::digest(content)[..],
+        }
     }
 
     /// The file is not truncated, so that a process which is sealing never finds it empty.
@@ -69,11 +79,18 @@ impl Digest {
         if Self::beside(paths).is_some() {
             return Ok(());
         }
-        let (_, name, _) = ALGORITHMS[self.algorithm as usize];
-        let text = format!("{name}:{}", hex::encode(&self.bytes));
+        let text = self.to_string();
         let mut file = private_file().write(true).create(true).open(&paths.digest)?;
         file.write_all(text.as_bytes())?;
         file.set_len(text.len() as u64)
+    }
+}
+
+/// As `ALGORITHM:HEX`.
+impl fmt::Display for Digest {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (_, name, _) = ALGORITHMS[self.algorithm as usize];
+        write!(formatter, "{name}:{}", hex::encode(&self.bytes))
     }
 }
 
@@ -84,5 +101,5 @@ pub fn name_by_content(sha256: &str, scope: &str) -> String {
 
 /// Whether an object of this name may hold `content`, which is all of it.
 pub fn fits_name(name: &str, content: &[u8]) -> bool {
-    Digest::in_name(name).is_none_or(|expected| expected.bytes == Sha256::digest(content)[..])
+    Digest::in_name(name).is_none_or(|expected| expected.matches(content))
 }

@@ -17,12 +17,12 @@ use crate::ledger::Ledger;
 use crate::limit::Limit;
 use crate::lock::{self, Mode};
 use crate::map::{self, BootId, Header, Map};
-use crate::{BLOCK_SIZE, Error, Object, Result};
+use crate::{BLOCK_SIZE, CacheFile, Error, Result};
 
 /// The format's version is part of the path, so programs that write different formats never meet.
 const FORMAT_DIRECTORY: &str = "weightfs-v1";
 /// Each further attempt follows a removal by another process.
-const OPEN_ATTEMPTS: usize = 8;
+pub(crate) const OPEN_ATTEMPTS: usize = 8;
 
 /// A cache directory. Clones share their state.
 #[derive(Clone)]
@@ -31,7 +31,6 @@ pub struct Cache(pub(crate) Arc<Shared>);
 pub(crate) struct Shared {
     pub root: PathBuf,
     pub limit: Limit,
-    pub is_in_memory: bool,
     pub can_allocate: OnceLock<bool>,
     pub boot: BootId,
     pub ledger: Ledger,
@@ -91,13 +90,6 @@ impl Cache {
         Self::open_in_boot(directory, limit, boot_id()?)
     }
 
-    /// Opens a cache on a tmpfs that nothing but this crate writes to. It has no limit, seals its objects without
-    /// reading them again, and allows [`Object::release`].
-    pub fn open_in_memory(directory: &Path) -> Result<Self> {
-        let shared = Self::prepare(directory, Some(u64::MAX), boot_id()?)?;
-        Ok(Self(Arc::new(Shared { is_in_memory: true, ..shared })))
-    }
-
     /// Stores this handle's limit in the directory. From then on this handle, and all that were opened with no limit,
     /// follow the stored one.
     pub fn share_limit(&self) -> Result<()> {
@@ -105,10 +97,6 @@ impl Cache {
     }
 
     pub(crate) fn open_in_boot(directory: &Path, limit: Option<u64>, boot: BootId) -> Result<Self> {
-        Ok(Self(Arc::new(Self::prepare(directory, limit, boot)?)))
-    }
-
-    fn prepare(directory: &Path, limit: Option<u64>, boot: BootId) -> Result<Shared> {
         let root = directory.join(FORMAT_DIRECTORY);
         let ledger = Ledger::new(root.join("ledger"));
         let used = match make_private_directory(&root).and_then(|()| ledger.update(|balance| balance.used)) {
@@ -123,23 +111,23 @@ impl Cache {
             nix::sys::statvfs::statvfs(directory).map_or(0, |disk| disk.blocks_available() * disk.fragment_size());
         let limit = Limit::new(&root, limit, used.saturating_add(free) / 2);
         let (can_allocate, victims) = (OnceLock::new(), Mutex::default());
-        Ok(Shared { root, limit, is_in_memory: false, can_allocate, boot, ledger, victims })
+        Ok(Self(Arc::new(Shared { root, limit, can_allocate, boot, ledger, victims })))
     }
 
     /// Opens the object of this name and size, creating it empty if need be. A new object keeps `note` for
     /// [`Self::list`].
-    pub fn object(&self, name: &str, size: u64, note: &str) -> Result<Object> {
+    pub fn object(&self, name: &str, size: u64, note: &str) -> Result<CacheFile> {
         self.open_object(name, size, Some(note), None)
     }
 
     /// Opens an object only if it exists.
-    pub fn existing(&self, name: &str, size: u64) -> Result<Object> {
+    pub fn existing(&self, name: &str, size: u64) -> Result<CacheFile> {
         self.open_object(name, size, None, None)
     }
 
     /// Makes `file`, which must be on the cache's disk and never change again, the content of a new object.
     /// The caller still removes its own name for the file.
-    pub fn adopt(&self, name: &str, note: &str, file: &Path) -> Result<Object> {
+    pub fn adopt(&self, name: &str, note: &str, file: &Path) -> Result<CacheFile> {
         let size = fs::metadata(file)?.len();
         self.remove(name, size);
         self.open_object(name, size, Some(note), Some(file))
@@ -204,11 +192,11 @@ impl Cache {
     }
 
     fn paths(&self, name: &str, size: u64) -> Paths {
-        let digest = hex::encode(&Sha256::new().chain_update(size.to_le_bytes()).chain_update(name).finalize()[..20]);
+        let digest = file_stem(name, size);
         Paths::beside(&self.0.root.join("objects").join(&digest[..2]).join(&digest[2..]))
     }
 
-    fn open_object(&self, name: &str, size: u64, note: Option<&str>, content: Option<&Path>) -> Result<Object> {
+    fn open_object(&self, name: &str, size: u64, note: Option<&str>, content: Option<&Path>) -> Result<CacheFile> {
         let paths = self.paths(name, size);
         for _ in 0..OPEN_ATTEMPTS {
             let (file, writable) = open_map(&paths.map, note.is_some())?;
@@ -238,7 +226,7 @@ impl Cache {
                 continue;
             };
             lock::unlock(&file, &map::OPENING);
-            let object = Object::new(self.0.clone(), paths, Map { file, header }, data)?;
+            let object = CacheFile::new(self.0.clone(), paths, Map { file: Arc::new(file), header }, data)?;
             if is_new && content.is_some() {
                 object.record_existing_data()?;
             }
@@ -260,6 +248,10 @@ impl Cache {
         })?;
         Ok(OpenOptions::new().read(true).write(true).open(&paths.data)?)
     }
+}
+
+pub(crate) fn file_stem(name: &str, size: u64) -> String {
+    hex::encode(&Sha256::new().chain_update(size.to_le_bytes()).chain_update(name).finalize()[..20])
 }
 
 fn boot_id() -> io::Result<BootId> {
@@ -310,7 +302,7 @@ fn open_map(path: &Path, create: bool) -> Result<(File, bool)> {
 fn describe(paths: &Paths) -> Option<Entry> {
     let file = File::open(&paths.map).ok()?;
     let last_used = file.metadata().ok()?.modified().ok()?;
-    let map = Map { header: Header::read(&file)?, file };
+    let map = Map { header: Header::read(&file)?, file: Arc::new(file) };
     let size = map.header.size;
     if fs::metadata(&paths.data).ok()?.len() != size {
         return None;

@@ -1,27 +1,34 @@
 //! A block cache on local disk that survives kills and power loss, and that several processes can share.
 //!
-//! An [`Object`] is an immutable run of bytes with a name. It is stored as one sparse file, so that a complete
+//! An object is an immutable run of bytes with a name. Its [`CacheFile`] is one sparse file, so that a complete
 //! object can be handed to the kernel, and one map file with a checksum for every 64 KiB. The checksums, not the
 //! order of writes, are what make a crash safe: a block that did not reach the disk fails its check and is absent
 //! again. `docs/cache.md` gives the format.
+//!
+//! On their way to the disk, an object's blocks wait in a [`Buffer`] in memory.
 
+mod bitmap;
+mod buffer;
 mod digest;
 mod directory;
 mod eviction;
+mod file;
 mod ledger;
 mod limit;
 mod lock;
 mod map;
-mod object;
 mod seal;
 mod sys;
 #[cfg(test)]
 mod tests;
 
+pub use bitmap::Bitmap;
+pub use buffer::{BLOCKS_PER_PAGE, Buffer, BufferDirectory, BufferLabel, BufferSlice, BufferWriter};
 pub use digest::{Algorithm, Digest, fits_name, name_by_content};
 pub use directory::{Cache, Entry, Usage};
-pub use object::{Claim, Object};
-pub use seal::{Pages, Trust};
+pub use file::CacheFile;
+pub use lock::Claim;
+pub use seal::Trust;
 
 /// The unit in which objects are fetched and recorded as present.
 pub const BLOCK_SIZE: u64 = 1 << 20;
@@ -42,7 +49,7 @@ pub enum Error {
     /// The object is not the content that its name stands for, and has been removed.
     #[error("the bytes do not have the SHA-256 that they should")]
     Mismatch,
-    /// The object does not have the digest given to [`Object::expect`], and has been removed.
+    /// The object does not have the digest given to [`CacheFile::expect`], and has been removed.
     #[error("the bytes do not have the digest that was expected")]
     Unexpected,
     /// Everything within the limit is pinned or in use, or the disk is full. Keep the bytes elsewhere.

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
@@ -24,6 +25,21 @@ pub(crate) struct Held<'f>(&'f File, Range<u64>);
 impl Drop for Held<'_> {
     fn drop(&mut self) {
         unlock(self.0, &self.1);
+    }
+}
+
+/// The right to fetch or write some blocks. Other processes are refused it until this is dropped or its process dies.
+pub struct Claim(Arc<File>, Range<u64>);
+
+impl Claim {
+    pub(crate) fn new(file: &Arc<File>, bytes: Range<u64>) -> crate::Result<Option<Self>> {
+        Ok(try_lock(file, Mode::Exclusive, &bytes)?.then(|| Self(file.clone(), bytes)))
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        unlock(&self.0, &self.1);
     }
 }
 

@@ -4,10 +4,10 @@
 //! disk into SIGBUS.
 
 use std::fs::{File, Metadata};
-use std::hash::Hasher;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::sync::Arc;
 
 use twox_hash::XxHash3_64;
 
@@ -21,9 +21,6 @@ pub(crate) const CHUNKS_PER_BLOCK: u64 = BLOCK_SIZE / CHUNK_SIZE;
 pub(crate) const IN_USE: Range<u64> = 0..1;
 /// Held exclusively while the object's files are checked or created.
 pub(crate) const OPENING: Range<u64> = 1..2;
-
-/// Held exclusively, in a cache in memory, to seal the object or to release blocks. It lies past every claim.
-pub(crate) const SEALING: Range<u64> = 1 << 62..(1 << 62) + 1;
 
 const MAGIC: &[u8; 8] = b"WFSMAP01";
 const SEAL_AT: u64 = 32;
@@ -52,8 +49,6 @@ pub(crate) struct Seal([u8; 56]);
 impl Seal {
     pub const NONE: Self = Self([0; 56]);
     pub const BROKEN: Self = Self([0xff; 56]);
-    /// Only in memory: never handed out, and some blocks have been released.
-    pub const THINNED: Self = Self([0xfe; 56]);
 
     pub fn new(data: &Metadata, boot: &BootId) -> Self {
         let mut bytes = [0; 56];
@@ -119,7 +114,7 @@ impl Header {
 }
 
 pub(crate) struct Map {
-    pub file: File,
+    pub file: Arc<File>,
     pub header: Header,
 }
 
@@ -157,23 +152,7 @@ impl Map {
     }
 }
 
-/// The checksum of each chunk of the bytes that `pieces` make up together.
-pub(crate) fn checksums_of(pieces: &[&[u8]]) -> Vec<u32> {
-    let mut sums = Vec::new();
-    let mut digest = XxHash3_64::new();
-    let mut filled = 0;
-    for mut piece in pieces.iter().copied() {
-        while !piece.is_empty() {
-            let (now, later) = piece.split_at(piece.len().min(CHUNK_SIZE as usize - filled));
-            digest.write(now);
-            (piece, filled) = (later, (filled + now.len()) % CHUNK_SIZE as usize);
-            if filled == 0 {
-                sums.push(std::mem::take(&mut digest).finish() as u32);
-            }
-        }
-    }
-    if filled > 0 {
-        sums.push(digest.finish() as u32);
-    }
-    sums
+/// The checksum of each chunk of `bytes`.
+pub(crate) fn checksums_of(bytes: &[u8]) -> Vec<u32> {
+    bytes.chunks(CHUNK_SIZE as usize).map(checksum).collect()
 }

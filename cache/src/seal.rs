@@ -9,13 +9,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use crc_fast::CrcAlgorithm;
 use memmap2::{Advice, MmapOptions};
-use nix::fcntl::{FallocateFlags, PosixFadviseAdvice, fallocate, posix_fadvise};
 use parking_lot::Mutex;
 use sha2::{Digest as _, Sha256};
 
-use crate::lock::{self, Mode};
 use crate::map::{self, ANY_BOOT, Seal};
-use crate::{BLOCK_SIZE, Digest, Error, Object, Result};
+use crate::{CacheFile, Digest, Error, Result};
 
 /// Blocks that one thread reads in a row, which is enough for the kernel to read ahead.
 const STRETCH: u64 = 64;
@@ -29,15 +27,10 @@ pub enum Trust {
     Durable,
 }
 
-/// What becomes of the pages that a check reads.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Pages {
-    Keep,
-    /// The bytes are in memory elsewhere already.
-    Drop,
-}
+/// Is told of each stretch of blocks that has passed its checksums, and is now in the page cache.
+type OnChecked<'f> = &'f (dyn Fn(Range<u64>) + Sync);
 
-impl Object {
+impl CacheFile {
     /// Reads only the seal.
     pub fn trust(&self) -> Result<Trust> {
         let metadata = self.check_size()?;
@@ -58,7 +51,7 @@ impl Object {
     /// A file whose size, inode and modification time match its seal is returned at once. Any other is read and
     /// checked first.
     pub fn whole_file(&self) -> Result<BorrowedFd<'_>> {
-        self.seal(Pages::Keep)?;
+        self.seal(&drop)?;
         Ok(self.data.as_fd())
     }
 
@@ -68,19 +61,19 @@ impl Object {
         Ok(digest.put_beside(&self.paths)?)
     }
 
+    pub fn expected_digest(&self) -> Option<Digest> {
+        Digest::beside(&self.paths)
+    }
+
     /// Checks every present block, forgets the bad ones, and returns how many those were.
     pub fn verify(&self) -> Result<u64> {
-        self.check_blocks(Pages::Keep)
+        self.check_blocks(&drop)
     }
 
-    /// Flushes a whole object to the disk, so that it needs no checking after a reboot.
-    pub fn make_durable(&self) -> Result<()> {
-        self.make_durable_with(Pages::Keep)
-    }
-
-    /// Like [`Self::make_durable`], with a choice about the pages of any check that it needs.
-    pub fn make_durable_with(&self, pages: Pages) -> Result<()> {
-        self.seal(pages)?;
+    /// Flushes a whole object to the disk, so that it needs no checking after a reboot. If it has to be checked first,
+    /// `on_checked` is told of each stretch of blocks that has passed, and is now in the page cache.
+    pub fn make_durable(&self, on_checked: impl Fn(Range<u64>) + Sync) -> Result<()> {
+        self.seal(&on_checked)?;
         let before = self.check_size()?;
         if self.trust()? == Trust::Durable {
             return Ok(());
@@ -98,26 +91,6 @@ impl Object {
         Ok(())
     }
 
-    /// Frees blocks of an object in a cache in memory. Returns false if the file has ever been handed out, since a
-    /// mapping of it would show the hole.
-    pub fn release(&self, blocks: Range<u64>) -> Result<bool> {
-        if !self.cache.is_in_memory {
-            return Ok(false);
-        }
-        let _sealing = self.sealing.lock();
-        let _turn = lock::hold(&self.map.file, Mode::Exclusive, map::SEALING)?;
-        if ![Seal::NONE, Seal::THINNED].contains(&self.map.seal()?) {
-            return Ok(false);
-        }
-        self.map.set_seal(Seal::THINNED)?;
-        self.map.set_presence(&blocks, false)?;
-        blocks.clone().for_each(|block| self.mark(block, false));
-        let punch = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
-        let (start, length) = (blocks.start * BLOCK_SIZE, (blocks.end - blocks.start) * BLOCK_SIZE);
-        fallocate(&self.data, punch, start as i64, length as i64).map_err(std::io::Error::from)?;
-        Ok(true)
-    }
-
     /// Records the data file's present content as the object's.
     pub(crate) fn record_existing_data(&self) -> Result<()> {
         let before = self.check_size()?;
@@ -126,14 +99,14 @@ impl Object {
                 let bytes = self.byte_range(&(block..block + 1));
                 buffer.resize((bytes.end - bytes.start) as usize, 0);
                 self.data.read_exact_at(buffer, bytes.start)?;
-                self.record(block..block + 1, &map::checksums_of(&[buffer]))?;
+                self.record(block..block + 1, &map::checksums_of(buffer))?;
             }
             Ok(())
         })?;
         Ok(self.map.set_seal(Seal::new(&before, &self.cache.boot))?)
     }
 
-    fn seal(&self, pages: Pages) -> Result<()> {
+    fn seal(&self, on_checked: OnChecked<'_>) -> Result<()> {
         if self.trust()? != Trust::Unchecked {
             return Ok(());
         }
@@ -141,8 +114,6 @@ impl Object {
         if *was_unexpected {
             return Err(Error::Unexpected);
         }
-        let is_in_memory = self.cache.is_in_memory;
-        let _turn = is_in_memory.then(|| lock::hold(&self.map.file, Mode::Exclusive, map::SEALING)).transpose()?;
         if !self.is_complete() {
             return Err(Error::Absent);
         }
@@ -151,47 +122,41 @@ impl Object {
         }
         // Taken before the check, so that a change during it breaks the seal.
         let before = self.check_size()?;
-        // Nothing outside can reach a cache in memory, so its bytes are as they were written unless some were released.
-        let is_untouched = is_in_memory && self.map.seal()? == Seal::NONE;
         let expected = Digest::beside(&self.paths);
         // Another process that has found the object wrong has removed its digest with it.
         self.check_linked()?;
         let bad_blocks = match (expected, Digest::in_name(&self.map.header.name)) {
             (Some(expected), _) => {
-                let outcome = self.check_content(&expected, pages, Error::Unexpected);
+                let outcome = self.check_content(&expected, on_checked, Error::Unexpected);
                 *was_unexpected = matches!(outcome, Err(Error::Unexpected));
                 outcome?
             }
-            _ if is_untouched => 0,
-            (_, Some(named)) if !is_in_memory => self.check_content(&named, pages, Error::Mismatch)?,
-            _ => self.check_blocks(pages)?,
+            (_, Some(named)) => self.check_content(&named, on_checked, Error::Mismatch)?,
+            _ => self.check_blocks(on_checked)?,
         };
         if bad_blocks > 0 || !self.is_complete() {
             return Err(Error::Absent);
         }
-        match self.map.set_seal(Seal::new(&before, &self.cache.boot)) {
-            // Only the seal keeps a file that has been handed out from being thinned.
-            Err(error) if is_in_memory => Err(error.into()),
-            // On a read-only disk the check is simply repeated next time.
-            _ => Ok(()),
-        }
+        // On a read-only disk the check is simply repeated next time.
+        let _ = self.map.set_seal(Seal::new(&before, &self.cache.boot));
+        Ok(())
     }
 
     /// Returns how many blocks were bad.
-    fn check_blocks(&self, pages: Pages) -> Result<u64> {
+    fn check_blocks(&self, on_checked: OnChecked<'_>) -> Result<u64> {
         let bad = AtomicU64::new(0);
         self.for_each_stretch(|blocks, buffer| {
-            bad.fetch_add(self.check_stretch(blocks, buffer, pages, |_| ())?, Ordering::Relaxed);
+            bad.fetch_add(self.check_stretch(blocks, buffer, on_checked, |_| ())?, Ordering::Relaxed);
             Ok(())
         })?;
         Ok(bad.into_inner())
     }
 
     /// Like [`Self::check_blocks`]. If all are good but do not add up to `expected`, it fails with `mismatch`.
-    fn check_content(&self, expected: &Digest, pages: Pages, mismatch: Error) -> Result<u64> {
+    fn check_content(&self, expected: &Digest, on_checked: OnChecked<'_>, mismatch: Error) -> Result<u64> {
         let (bad, found) = match expected.algorithm.as_crc() {
-            Some(algorithm) => self.check_with_crc(algorithm, pages)?,
-            None => self.check_with_sha256(pages)?,
+            Some(algorithm) => self.check_with_crc(algorithm, on_checked)?,
+            None => self.check_with_sha256(on_checked)?,
         };
         if bad == 0 && self.is_complete() && !found.ends_with(&expected.bytes) {
             self.discard();
@@ -200,11 +165,11 @@ impl Object {
         Ok(bad)
     }
 
-    fn check_with_crc(&self, algorithm: CrcAlgorithm, pages: Pages) -> Result<(u64, Vec<u8>)> {
+    fn check_with_crc(&self, algorithm: CrcAlgorithm, on_checked: OnChecked<'_>) -> Result<(u64, Vec<u8>)> {
         let (bad, stretches) = (AtomicU64::new(0), Mutex::new(BTreeMap::new()));
         self.for_each_stretch(|blocks, buffer| {
             let mut crc = crc_fast::Digest::new(algorithm);
-            let bad_here = self.check_stretch(blocks.clone(), buffer, pages, |bytes| crc.update(bytes))?;
+            let bad_here = self.check_stretch(blocks.clone(), buffer, on_checked, |bytes| crc.update(bytes))?;
             bad.fetch_add(bad_here, Ordering::Relaxed);
             stretches.lock().insert(blocks.start, crc);
             Ok(())
@@ -215,11 +180,11 @@ impl Object {
     }
 
     /// On one thread, because a SHA-256 cannot be shared out.
-    fn check_with_sha256(&self, pages: Pages) -> Result<(u64, Vec<u8>)> {
+    fn check_with_sha256(&self, on_checked: OnChecked<'_>) -> Result<(u64, Vec<u8>)> {
         let (mut sha256, mut buffer, mut bad) = (Sha256::new(), Vec::new(), 0);
         for start in (0..self.block_count()).step_by(STRETCH as usize) {
             let blocks = start..self.block_count().min(start + STRETCH);
-            bad += self.check_stretch(blocks, &mut buffer, pages, |bytes| sha256.update(bytes))?;
+            bad += self.check_stretch(blocks, &mut buffer, on_checked, |bytes| sha256.update(bytes))?;
         }
         Ok((bad, sha256.finalize().to_vec()))
     }
@@ -228,10 +193,10 @@ impl Object {
         &self,
         blocks: Range<u64>,
         buffer: &mut Vec<u8>,
-        pages: Pages,
+        on_checked: OnChecked<'_>,
         mut take: impl FnMut(&[u8]),
     ) -> Result<u64> {
-        if pages == Pages::Keep && self.is_complete() {
+        if self.is_complete() {
             self.read_into_huge_pages(&blocks);
         }
         let mut bad = 0;
@@ -242,9 +207,8 @@ impl Object {
                 Err(error) => return Err(error),
             }
         }
-        if pages == Pages::Drop {
-            let (start, length) = (blocks.start * BLOCK_SIZE, STRETCH * BLOCK_SIZE);
-            let _ = posix_fadvise(&self.data, start as i64, length as i64, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
+        if bad == 0 {
+            on_checked(blocks);
         }
         Ok(bad)
     }

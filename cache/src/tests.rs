@@ -3,7 +3,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::{BLOCK_SIZE, Cache, Error, Object, Trust};
+use crate::{BLOCK_SIZE, Cache, CacheFile, Error, Trust};
 
 const MIB: u64 = BLOCK_SIZE;
 
@@ -13,14 +13,13 @@ fn content(seed: u64, size: u64) -> Vec<u8> {
     bytes
 }
 
-fn put(object: &Object, bytes: &[u8], block: u64) -> crate::Result<()> {
+fn put(object: &CacheFile, bytes: &[u8], block: u64) -> crate::Result<()> {
     let block_bytes = bytes.chunks(MIB as usize).nth(block as usize).unwrap();
-    let (head, tail) = block_bytes.split_at(block_bytes.len() / 3);
     object.reserve(block..block + 1)?;
-    object.write(block, &[head, &[], tail])
+    object.write(block, block_bytes)
 }
 
-fn fill(cache: &Cache, name: &str, bytes: &[u8]) -> Object {
+fn fill(cache: &Cache, name: &str, bytes: &[u8]) -> CacheFile {
     let object = cache.object(name, bytes.len() as u64, "a note").unwrap();
     (0..(bytes.len() as u64).div_ceil(MIB)).for_each(|block| put(&object, bytes, block).unwrap());
     object
@@ -36,7 +35,7 @@ fn open_only(directory: &Path, extension: &str) -> File {
     OpenOptions::new().read(true).write(true).open(&files(directory, extension)[0]).unwrap()
 }
 
-fn whole(object: &Object, size: usize) -> Option<Vec<u8>> {
+fn whole(object: &CacheFile, size: usize) -> Option<Vec<u8>> {
     let file = File::from(object.whole_file().ok()?.try_clone_to_owned().unwrap());
     let mut bytes = vec![0; size];
     file.read_exact_at(&mut bytes, 0).unwrap();
@@ -114,7 +113,7 @@ fn a_changed_byte_breaks_the_seal_and_costs_one_block() {
     let directory = tempfile::tempdir().unwrap();
     let bytes = content(4, 3 * MIB);
     let object = fill(&Cache::open(directory.path(), None).unwrap(), "a", &bytes);
-    object.make_durable().unwrap();
+    object.make_durable(drop).unwrap();
     let data = open_only(directory.path(), "data");
     data.write_all_at(&[!bytes[MIB as usize]], MIB).unwrap();
     data.set_modified(std::time::UNIX_EPOCH).unwrap();
@@ -176,7 +175,7 @@ fn losing_unsynced_pages_never_yields_wrong_bytes() {
         let size = bytes.len() as u64;
         let object = Cache::open_in_boot(directory.path(), None, [b'a'; 32]).unwrap().object("a", size, "").unwrap();
         (0..rng.u64(2..9).min(4)).for_each(|block| put(&object, &bytes, block).unwrap());
-        let synced = object.whole_file().is_ok() && rng.bool() && object.make_durable().is_ok();
+        let synced = object.whole_file().is_ok() && rng.bool() && object.make_durable(drop).is_ok();
         drop(object);
         for (extension, sector, odds) in [("data", 4096, 300), ("map", 64, 12)].into_iter().filter(|_| !synced) {
             let file = open_only(directory.path(), extension);
@@ -276,31 +275,13 @@ fn a_write_past_the_page_cache_takes_any_size_and_alignment() {
         let buffer = content(size, size + 8192);
         let bytes = &buffer[buffer.as_ptr().align_offset(4096) + misalignment..][..size as usize];
         let object = cache.object("a", size, "").unwrap();
-        object.write_through(0, bytes).unwrap();
+        object.write(0, bytes).unwrap();
         assert_eq!(object.trust().unwrap(), Trust::Unchecked);
         assert!(whole(&object, bytes.len()).unwrap() == bytes);
         assert_eq!(object.trust().unwrap(), Trust::UntilReboot);
-        object.make_durable().unwrap();
+        object.make_durable(drop).unwrap();
         assert_eq!(object.trust().unwrap(), Trust::Durable);
     }
-}
-
-#[test]
-fn blocks_in_memory_are_released_only_before_the_file_is_handed_out() {
-    let directory = tempfile::tempdir().unwrap();
-    let (cache, bytes) = (Cache::open_in_memory(directory.path()).unwrap(), content(9, 3 * MIB));
-    let first = fill(&cache, "a", &bytes);
-    assert!(!first.is_shared());
-    let second = cache.existing("a", 3 * MIB).unwrap();
-    assert!(first.is_shared() && first.release(1..2).unwrap());
-    assert!(whole(&second, bytes.len()).is_none(), "it has not heard of the hole");
-    assert!(first.release(2..3).unwrap());
-    (1..3).for_each(|block| put(&second, &bytes, block).unwrap());
-    assert!(whole(&second, bytes.len()).unwrap() == bytes);
-    assert!(!first.release(0..1).unwrap());
-
-    let on_disk = fill(&Cache::open(directory.path(), None).unwrap(), "b", &bytes);
-    assert!(!on_disk.release(0..1).unwrap());
 }
 
 #[test]
@@ -309,7 +290,7 @@ fn an_object_that_is_named_by_content_is_sealed_only_with_that_content() {
     let directory = tempfile::tempdir().unwrap();
     let (cache, bytes) = (Cache::open(directory.path(), None).unwrap(), content(1, 3 * MIB + 5));
     let name = crate::name_by_content(&hex::encode(Sha256::digest(&bytes)), "a server");
-    assert!(matches!(fill(&cache, &name, &content(2, 3 * MIB + 5)).make_durable(), Err(Error::Mismatch)));
+    assert!(matches!(fill(&cache, &name, &content(2, 3 * MIB + 5)).make_durable(drop), Err(Error::Mismatch)));
     assert!(cache.list().is_empty());
     assert!(whole(&fill(&cache, &name, &bytes), bytes.len()).unwrap() == bytes);
 }
@@ -323,15 +304,15 @@ fn an_expected_digest_is_checked_by_whichever_handle_seals() {
     let mut wrong = bytes.clone();
     wrong[64 << 20] ^= 1;
     let crc = |algorithm, length: usize| crc_fast::checksum(algorithm, &bytes).to_be_bytes()[8 - length..].to_vec();
-    for (algorithm, sum, is_in_memory) in [
-        (Algorithm::Crc32, crc(Crc32IsoHdlc, 4), false),
-        (Algorithm::Crc32c, crc(Crc32Iscsi, 4), true),
-        (Algorithm::Crc64Nvme, crc(Crc64Nvme, 8), false),
-        (Algorithm::Sha256, <sha2::Sha256 as sha2::Digest>::digest(&bytes).to_vec(), true),
+    for (algorithm, sum) in [
+        (Algorithm::Crc32, crc(Crc32IsoHdlc, 4)),
+        (Algorithm::Crc32c, crc(Crc32Iscsi, 4)),
+        (Algorithm::Crc64Nvme, crc(Crc64Nvme, 8)),
+        (Algorithm::Sha256, <sha2::Sha256 as sha2::Digest>::digest(&bytes).to_vec()),
     ] {
-        let cache =
-            if is_in_memory { Cache::open_in_memory(directory.path()) } else { Cache::open(directory.path(), None) };
-        let (cache, digest, size) = (cache.unwrap(), Digest::new(algorithm, sum).unwrap(), bytes.len() as u64);
+        let (cache, size) = (Cache::open(directory.path(), None).unwrap(), bytes.len() as u64);
+        let digest = Digest::new(algorithm, sum).unwrap();
+        assert!(digest.matches(&bytes) && !digest.matches(&wrong), "{algorithm:?}");
         fill(&cache, "a", &wrong).expect(&digest).unwrap();
         let (first, second) = (cache.existing("a", size).unwrap(), cache.existing("a", size).unwrap());
         for _ in 0..2 {

@@ -81,8 +81,11 @@ proxy:
 # Bounds the own memory of each volume's serving process. Empty means 64Mi a processor, from 256Mi to 4Gi.
 memoryTarget: ""
 # Bounds the memory in which fetched bytes wait for the cache disk, for all volumes of a node together. Empty means
-# what nothing else needs, and 0 turns it off.
+# what nothing else needs, and 0 leaves each volume half of its memoryTarget.
 maxBorrowedMemory: ""
+# Pods may map a sixteenth of the node's memory before the cache disk has it, and vLLM and SGLang what is available. Set
+# this to allow every pod the same. It is safe if no loader keeps its files mapped after it has loaded them.
+loadersKeepWeightsOnGpu: false
 # There is no memory limit on purpose. Page cache is charged to the process that fills it, which is the driver, so a
 # limit would evict a model as it arrives.
 resources:

@@ -45,9 +45,13 @@ pub struct Arguments {
     /// Bound each volume's serving process; a bare number is MiB
     #[arg(long, value_name = "SIZE", value_parser = parse_memory)]
     memory_target: Option<u64>,
-    /// Bound the memory in which all volumes' bytes wait for the cache disk; a bare number is MiB, and 0 turns it off
+    /// Bound the memory in which all volumes' bytes wait for the cache disk; a bare number is MiB
     #[arg(long, value_name = "SIZE", value_parser = parse_mebibytes)]
     max_borrowed_memory: Option<u64>,
+    /// Give 0 if all pods keep their weights only on a GPU; they may then map more than a sixteenth of the memory before
+    /// the cache disk has it
+    #[arg(long, value_name = "COUNT", default_value_t = 2)]
+    loader_copies: u8,
     /// Refuse volumes that could change a bucket
     #[arg(long)]
     forbid_writable_volumes: bool,
@@ -86,6 +90,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
         lends_node_credentials: arguments.allow_node_credentials,
         memory_target: arguments.memory_target,
         most_borrowed: arguments.max_borrowed_memory,
+        loader_copies: arguments.loader_copies,
         allows_writing: !arguments.forbid_writable_volumes,
         most_staged: arguments.max_staging_size,
     };

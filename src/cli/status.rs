@@ -125,18 +125,18 @@ fn show(status: &Status, with_shards: bool) {
         "cache",
         format!("{} of {} in {}", size(cache.used_bytes), size(cache.limit_bytes), cache.directory.display()),
     );
-    let tier = match &status.memory.off_reason {
-        None => {
-            format!("{} borrowed of {} possible", size(status.memory.borrowed_bytes), size(status.memory.limit_bytes))
-        }
-        Some(reason) => format!("no tier ({reason})"),
+    let memory = &status.memory;
+    let borrowed = format!("{} borrowed of {} possible", size(memory.borrowed_bytes), size(memory.limit_bytes));
+    let pinned = match &memory.off_reason {
+        None => format!(", {} pinned", size(memory.pinned_bytes)),
+        Some(reason) => format!(", none can be pinned ({reason})"),
     };
     let fate = match (status.memory.undrained_bytes, status.memory.is_draining) {
         (0, _) => String::new(),
         (bytes, true) => format!("; {} on their way to the disk", size(bytes)),
         (bytes, false) => format!("; the disk has no room for {}", size(bytes)),
     };
-    field("memory", tier + &fate);
+    field("memory", borrowed + &pinned + &fate);
     field("fetched", format!("{}, now {}", size(counters.fetched_bytes), rate(status.link_bytes_per_second as f64)));
     field("requests", format!("{} to the store, {} repeated", counters.requests, counters.retries));
     field("sources", sources(counters.from_cache_bytes, counters.from_fleet_bytes, counters.from_bucket_bytes));

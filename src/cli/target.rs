@@ -49,15 +49,15 @@ impl Target {
     }
 
     /// Fails within seconds if the store cannot be used, where a read would go on trying for minutes.
-    pub async fn connect(&self) -> anyhow::Result<std::sync::Arc<crate::blocks::Blocks>> {
+    pub async fn connect(&self) -> anyhow::Result<std::sync::Arc<crate::data::DataPath>> {
         self.require_network()?;
-        // A command's bytes go straight to the disk, since it does not stay to watch the memory.
-        let blocks =
-            MountConfig { offline: false, most_borrowed: Some(0), ..self.config.clone() }.start_blocks().await?;
-        if let Access::Throttled(reason) = blocks.store.check(&self.path).await? {
+        // A command has no loader to stay ahead of, so it fetches at the pace of the disk.
+        let data =
+            MountConfig { offline: false, most_borrowed: Some(0), ..self.config.clone() }.start_data_path().await?;
+        if let Access::Throttled(reason) = data.store.check(&self.path).await? {
             output::complain(&format!("waiting: {reason}"));
         }
-        Ok(blocks)
+        Ok(data)
     }
 }
 

@@ -15,7 +15,7 @@ use weightfs_cache::Entry;
 use super::output::{self, percent};
 use super::refresh::refresh_everywhere;
 use super::target::{Target, run_async};
-use crate::blocks::Blocks;
+use crate::data::DataPath;
 use crate::intent::selection::{Filter, Selection};
 use crate::intent::warm;
 use crate::options::{CacheOptions, StoreOptions};
@@ -72,7 +72,7 @@ struct Warmed {
 
 struct Job {
     url: String,
-    blocks: Arc<Blocks>,
+    data: Arc<DataPath>,
     selection: Selection,
     outdated_pins: Vec<Entry>,
     /// The old version has to go before the new one can come.
@@ -94,7 +94,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
             jobs.push((target, job.with_context(|| format!("cannot warm {}", target.url()))?));
         }
         for (target, job) in &jobs {
-            target.config.cache.share_limit(&job.blocks.cache);
+            target.config.cache.share_limit(&job.data.cache);
             results.push(carry_out(target, job, pin).await.with_context(|| format!("cannot warm {}", job.url))?);
         }
         drop(jobs);
@@ -125,37 +125,37 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
 
 /// Does everything that can refuse a target before any is filled. `sharing` are the jobs that use the same cache.
 async fn prepare(target: &Target, filter: Filter, pin: bool, sharing: &[&Job]) -> anyhow::Result<Job> {
-    let blocks = target.connect().await?;
-    let selection = Selection::new(&blocks, &target.path, filter).await?;
+    let data = target.connect().await?;
+    let selection = Selection::new(&data, &target.path, filter).await?;
     ensure!(!selection.blobs.is_empty(), "no file is left by --include and --exclude");
     let outdated_pins =
-        if pin { warm::outdated_pins(&target.config.cache.directory, &blocks, &selection) } else { Vec::new() };
+        if pin { warm::outdated_pins(&target.config.cache.directory, &data, &selection) } else { Vec::new() };
     let blobs: Vec<_> = sharing.iter().flat_map(|job| &job.selection.blobs).chain(&selection.blobs).cloned().collect();
     let released: Vec<_> = sharing.iter().flat_map(|job| &job.outdated_pins).chain(&outdated_pins).cloned().collect();
-    warm::ensure_room(&blocks, &blobs, &released)?;
-    let is_room_tight = !released.is_empty() && warm::ensure_room(&blocks, &blobs, &[]).is_err();
-    selection.ensure_sound(&blocks).await?;
-    Ok(Job { url: target.url(), blocks, selection, outdated_pins, is_room_tight })
+    warm::ensure_room(&data, &blobs, &released)?;
+    let is_room_tight = !released.is_empty() && warm::ensure_room(&data, &blobs, &[]).is_err();
+    selection.ensure_sound(&data).await?;
+    Ok(Job { url: target.url(), data, selection, outdated_pins, is_room_tight })
 }
 
 async fn carry_out(target: &Target, job: &Job, pin: bool) -> anyhow::Result<Warmed> {
-    let (Job { blocks, selection, outdated_pins, .. }, start) = (job, Instant::now());
+    let (Job { data, selection, outdated_pins, .. }, start) = (job, Instant::now());
     if job.is_room_tight {
-        warm::release(blocks, outdated_pins)?;
+        warm::release(data, outdated_pins)?;
         // A cache that has just found nothing to evict does not look again at once.
-        let to_come: u64 = selection.blobs.iter().map(|blob| blob.size() - blob.stored_bytes()).sum();
-        blocks.cache.trim(blocks.cache.usage().limit.saturating_sub(to_come));
+        let to_come: u64 = selection.blobs.iter().map(|blob| blob.size() - blob.bytes_on_disk()).sum();
+        data.cache.trim(data.cache.usage().limit.saturating_sub(to_come));
     }
-    let filled = fill(&target.config.cache.directory, blocks, selection).await;
-    report_on_fleet(blocks);
+    let filled = fill(&target.config.cache.directory, data, selection).await;
+    report_on_fleet(data);
     let diagnosis = filled?;
     if pin {
         selection.blobs.iter().try_for_each(|blob| blob.set_pinned(true))?;
     }
-    warm::record(&target.config.cache.directory, blocks, selection)?;
-    warm::release(blocks, outdated_pins)?;
-    let from_fleet_bytes = blocks.store.fleet.as_ref().map_or(0, |fleet| fleet.bytes.load(Ordering::Relaxed));
-    let fetched_bytes = blocks.store.link.bytes.load(Ordering::Relaxed);
+    warm::record(&target.config.cache.directory, data, selection)?;
+    warm::release(data, outdated_pins)?;
+    let from_fleet_bytes = data.store.fleet.as_ref().map_or(0, |fleet| fleet.bytes.load(Ordering::Relaxed));
+    let fetched_bytes = data.store.link.bytes.load(Ordering::Relaxed);
     Ok(Warmed {
         target: job.url.clone(),
         files: selection.blobs.iter().map(|blob| blob.version.path.clone()).collect(),
@@ -171,8 +171,8 @@ async fn carry_out(target: &Target, job: &Job, pin: bool) -> anyhow::Result<Warm
 }
 
 /// A command keeps no log.
-fn report_on_fleet(blocks: &Blocks) {
-    let Some(fleet) = &blocks.store.fleet else { return };
+fn report_on_fleet(data: &DataPath) {
+    let Some(fleet) = &data.store.fleet else { return };
     if let Some(trouble) = fleet.status().last_trouble {
         output::complain(&printable(&format!("the fleet was in trouble: {trouble}")));
     }
@@ -185,15 +185,15 @@ fn report_on_fleet(blocks: &Blocks) {
     }
 }
 
-async fn fill(cache_directory: &Path, blocks: &Arc<Blocks>, selection: &Selection) -> anyhow::Result<Diagnosis> {
+async fn fill(cache_directory: &Path, data: &Arc<DataPath>, selection: &Selection) -> anyhow::Result<Diagnosis> {
     let blobs = &selection.blobs;
     let (start, bytes) = (Instant::now(), blobs.iter().map(|blob| blob.size()).sum());
-    let fetched = || blocks.store.link.bytes.load(Ordering::Relaxed);
+    let fetched = || data.store.link.bytes.load(Ordering::Relaxed);
     let style = ProgressStyle::with_template(
         "{wide_bar} {binary_bytes}/{binary_total_bytes} {decimal_bytes_per_sec}, {eta} left",
     )?;
     let bar =
-        ProgressBar::new(bytes).with_style(style).with_position(blobs.iter().map(|blob| blob.stored_bytes()).sum());
+        ProgressBar::new(bytes).with_style(style).with_position(blobs.iter().map(|blob| blob.bytes_on_disk()).sum());
     bar.reset_eta();
     let mut last_line = start;
     let progress = |cached| {
@@ -209,7 +209,7 @@ async fn fill(cache_directory: &Path, blocks: &Arc<Blocks>, selection: &Selectio
             ));
         }
     };
-    let filled = warm::fill(cache_directory, blocks, selection, progress).await;
+    let filled = warm::fill(cache_directory, data, selection, progress).await;
     bar.finish_and_clear();
     filled
 }

@@ -51,6 +51,7 @@ pub struct Policy {
     pub lends_node_credentials: bool,
     pub memory_target: Option<u64>,
     pub most_borrowed: Option<u64>,
+    pub loader_copies: u8,
     pub allows_writing: bool,
     /// Each volume's quota. A volume may ask for less.
     pub most_staged: Option<u64>,
@@ -198,6 +199,7 @@ pub fn config(request: &PublishRequest, policy: &Policy, credentials_file: &Path
         tenant: attribute("csi.storage.k8s.io/pod.namespace").map(str::to_owned),
         memory_target,
         most_borrowed: policy.most_borrowed,
+        loader_copies: config.loader_copies.min(policy.loader_copies),
         log,
         ..config
     })
@@ -235,6 +237,7 @@ mod tests {
             lends_node_credentials: true,
             memory_target: None,
             most_borrowed: None,
+            loader_copies: 2,
             allows_writing,
             most_staged: Some(100 << 20),
         };

@@ -15,7 +15,7 @@ use super::kernel::{self, Unmount};
 use super::{control, mounts, sockets};
 use crate::config::MountConfig;
 use crate::journal::Journal;
-use crate::memory::MemoryTier;
+use crate::memory::MemoryDirectory;
 
 const START_LIMIT: Duration = Duration::from_secs(30);
 const STOP_LIMIT: Duration = Duration::from_secs(8);
@@ -132,7 +132,7 @@ pub struct Supervisor {
     silent_starts: u32,
     is_retired: bool,
     /// Bytes that have yet to drain outlive a serving process because of this.
-    _memory: Option<MemoryTier>,
+    _memory: Option<MemoryDirectory>,
 }
 
 impl Supervisor {
@@ -162,7 +162,7 @@ impl Supervisor {
             tracing::warn!("status and restart will not work: {error}");
             Vec::new()
         });
-        let _memory = MemoryTier::join(&config.cache.directory).ok();
+        let _memory = MemoryDirectory::join(&config.cache.directory).ok();
         Self {
             config,
             program,

@@ -11,8 +11,8 @@ use nix::sys::signal::{SigSet, Signal};
 
 use super::channel::{Channel, Order, Report};
 use super::control;
-use crate::blocks::Blocks;
 use crate::config::MountConfig;
+use crate::data::DataPath;
 use crate::fuse::{Fs, Session};
 use crate::intent::selection::{Filter, Selection};
 use crate::intent::warm;
@@ -53,9 +53,9 @@ fn serve(channel: &Arc<Channel>) -> anyhow::Result<()> {
     // Never dropped: that would cancel the tasks, and their replies would go out as errors.
     let runtime =
         Box::leak(Box::new(tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?));
-    let blocks = runtime.block_on(config.start_blocks())?;
-    let warnings = if is_first && !config.offline { runtime.block_on(check(&blocks, &config))? } else { Vec::new() };
-    config.cache.share_limit(&blocks.cache);
+    let data = runtime.block_on(config.start_data_path())?;
+    let warnings = if is_first && !config.offline { runtime.block_on(check(&data, &config))? } else { Vec::new() };
+    config.cache.share_limit(&data.cache);
     channel.send(&Report::Ready { warnings }, &[])?;
 
     let Some((Order::Serve { device_number, restarts }, mut descriptors)) = channel.receive(None)? else {
@@ -64,10 +64,9 @@ fn serve(channel: &Arc<Channel>) -> anyhow::Result<()> {
     let (_context, reporter) = (runtime.enter(), channel.clone());
     let answered = move || drop(reporter.send(&Report::Answered, &[]));
     let connection = (descriptors.pop().context("no device")?, OwnedFd::from(journal));
-    let session =
-        Session::take_over((*config).clone(), blocks.clone(), connection, &device_number, restarts, answered)?;
+    let session = Session::take_over((*config).clone(), data.clone(), connection, &device_number, restarts, answered)?;
     channel.send(&Report::Serving, &[])?;
-    let (upkeep, is_offline) = (blocks.clone(), config.offline);
+    let (upkeep, is_offline) = (data.clone(), config.offline);
     std::thread::Builder::new().name("upkeep".into()).spawn(move || {
         if !is_offline {
             upkeep.cache.trim(upkeep.cache.usage().limit);
@@ -75,7 +74,7 @@ fn serve(channel: &Arc<Channel>) -> anyhow::Result<()> {
         upkeep.adopt_orphans()
     })?;
     if config.warm {
-        runtime.spawn(warm_root(blocks, config.cache.directory.clone()));
+        runtime.spawn(warm_root(data, config.cache.directory.clone()));
     }
     let (fs, its_fs, channel) = (session.fs.clone(), session.fs.clone(), channel.clone());
     let orders = std::thread::Builder::new().name("orders".into());
@@ -94,9 +93,9 @@ fn serve(channel: &Arc<Channel>) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn check(blocks: &Blocks, config: &MountConfig) -> anyhow::Result<Vec<String>> {
+async fn check(data: &DataPath, config: &MountConfig) -> anyhow::Result<Vec<String>> {
     let source = &config.store.source;
-    Ok(match blocks.store.check("").await? {
+    Ok(match data.store.check("").await? {
         Access::Listable => Vec::new(),
         Access::Empty if config.rights.create => Vec::new(),
         Access::Empty => vec![format!("{source} holds no objects; check the prefix")],
@@ -105,20 +104,20 @@ async fn check(blocks: &Blocks, config: &MountConfig) -> anyhow::Result<Vec<Stri
     })
 }
 
-async fn warm_root(blocks: Arc<Blocks>, cache_directory: PathBuf) {
+async fn warm_root(data: Arc<DataPath>, cache_directory: PathBuf) {
     let warm = async {
-        let selection = Selection::new(&blocks, "", Filter::default()).await?;
-        tokio::task::block_in_place(|| warm::ensure_room(&blocks, &selection.blobs, &[]))?;
+        let selection = Selection::new(&data, "", Filter::default()).await?;
+        tokio::task::block_in_place(|| warm::ensure_room(&data, &selection.blobs, &[]))?;
         // Proved now, the rights hold even if the store is down when the pod starts.
         for blob in &selection.blobs {
             blob.prove().await?;
         }
-        warm::fill(&cache_directory, &blocks, &selection, |_| ()).await?;
-        selection.ensure_sound(&blocks).await?;
-        warm::record(&cache_directory, &blocks, &selection)
+        warm::fill(&cache_directory, &data, &selection, |_| ()).await?;
+        selection.ensure_sound(&data).await?;
+        warm::record(&cache_directory, &data, &selection)
     };
     match warm.await {
-        Ok(()) => tracing::info!(source = %blocks.store.config().source, "the model is cached"),
+        Ok(()) => tracing::info!(source = %data.store.config().source, "the model is cached"),
         Err(error) => tracing::warn!("cannot warm the model: {error:#}"),
     }
 }

@@ -33,7 +33,7 @@ impl Expected {
 pub fn load(directory: &Path, files: &[Expected], limit: Duration) -> anyhow::Result<(u64, Duration)> {
     let (start, mut loaded) = (Instant::now(), 0);
     for file in files {
-        let mapping = sys::map_file(&File::open(directory.join(&file.path))?)?;
+        let mapping = sys::map_file(File::open(directory.join(&file.path))?)?;
         ensure!(mapping.len() as u64 == file.size, "{} has the wrong size", file.path);
         for (piece, &checksum) in mapping.chunks(PIECE).zip(&file.checksums) {
             if start.elapsed() > limit {

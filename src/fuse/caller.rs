@@ -82,11 +82,6 @@ impl Caller {
         }
     }
 
-    /// Whether it is one of this process's own threads.
-    pub fn is_own(&self) -> bool {
-        std::path::Path::new(&format!("/proc/self/task/{}", self.thread)).exists()
-    }
-
     /// The kernel tells of the first signal only, so later ones are looked for.
     async fn interrupted(&self) {
         self.interrupt.notified().await;

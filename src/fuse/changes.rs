@@ -72,7 +72,7 @@ impl Fs {
         };
         for handle in readers {
             // The old key is about to go, so its readers are attached to the new one.
-            let _old = self.open_files.lock().remove(&handle);
+            let _old = self.open_files.remove(handle);
             let _ = tokio::task::block_in_place(|| self.open_file(handle));
         }
         Ok(self.tree.finish_move(moved, &lease).await?)

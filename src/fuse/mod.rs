@@ -7,31 +7,30 @@ mod descriptors;
 mod dispatch;
 mod folders;
 mod names;
+mod notify;
 mod open;
+mod open_files;
 mod open_to_write;
-mod pages;
 mod passthrough;
 mod questions;
 mod read;
 mod session;
-mod side_threads;
 mod table;
 mod threads;
 mod write;
 
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Once, OnceLock};
 use std::time::{Duration, Instant};
 
 use fuser::Errno;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use weightfs_cache::Object;
 
-use crate::blocks::{Blocks, Joined};
 use crate::config::MountConfig;
+use crate::data::{BackingFile, DataPath};
 use crate::intent::snapshots::Snapshots;
 use crate::intent::{Habits, Loads, Reader};
 use crate::journal::{Inheritance, Journal};
@@ -49,23 +48,24 @@ type Result<T> = std::result::Result<T, Errno>;
 /// One mount, as one serving process sees it.
 pub struct Fs {
     config: MountConfig,
-    blocks: Arc<Blocks>,
+    data: Arc<DataPath>,
     tree: Arc<Tree>,
     loads: Arc<Loads>,
     snapshots: Arc<Snapshots>,
     journal: Arc<Journal>,
     table: Mutex<Table>,
     /// What this process has attached to each handle of an object.
-    open_files: Mutex<HashMap<u64, Arc<OpenFile>>>,
+    open_files: open_files::OpenFiles,
     cursors: folders::Cursors,
     answers: questions::Answers,
     passthrough: Passthrough,
-    pages: Arc<pages::MountPages>,
+    invalidator: notify::Invalidator,
     threads: threads::Threads,
     /// Requests that are being answered by a task, by id.
     pending: Mutex<HashMap<u64, Arc<Notify>>>,
     tasks: tokio_util::task::TaskTracker,
-    on_first_answer: Mutex<Option<Box<dyn FnOnce() + Send>>>,
+    on_first_answer: OnceLock<Box<dyn Fn() + Send + Sync>>,
+    has_answered: Once,
     can_resend: bool,
     device_number: String,
     restarts: u64,
@@ -90,10 +90,8 @@ struct Connection<'a> {
 struct OpenFile {
     reader: Reader,
     _reading: Reading,
-    /// Set if it is served by FUSE reads.
-    reading: Mutex<Option<Joined>>,
-    /// Keeps the file that the kernel reads from being evicted.
-    backing: Mutex<Option<Arc<Object>>>,
+    /// Set if it is open by passthrough.
+    backing: OnceLock<Arc<BackingFile>>,
     /// The thread whose read last timed out, and when.
     timed_out: Mutex<Option<(u32, Instant)>>,
 }
@@ -101,7 +99,7 @@ struct OpenFile {
 impl Fs {
     fn new(
         config: MountConfig,
-        blocks: Arc<Blocks>,
+        data: Arc<DataPath>,
         (journal, inherited): (Arc<Journal>, &Inheritance),
         connection: Connection<'_>,
     ) -> std::io::Result<Arc<Self>> {
@@ -109,23 +107,24 @@ impl Fs {
         if config.is_volume {
             let journal = journal.clone();
             let record = move |name: &str| journal.put(&format!("proof/{name}"), &name);
-            blocks.proofs.require(inherited.all("proof").collect(), record);
+            data.proofs.require(inherited.all("proof").collect(), record);
         }
-        let tree = Tree::start(&config, blocks.clone(), journal.clone(), inherited);
+        let tree = Tree::start(&config, data.clone(), journal.clone(), inherited);
         let habits = Habits::new(&config.cache.directory, config.tenant.clone());
-        Ok(Arc::new(Self {
-            loads: Loads::start(tree.listings.clone(), blocks.clone(), habits, config.prefetch, readahead),
-            snapshots: Snapshots::start(tree.listings.clone(), blocks.clone()),
+        let fs = Arc::new(Self {
+            loads: Loads::start(tree.listings.clone(), data.clone(), habits, config.prefetch, readahead),
+            snapshots: Snapshots::start(tree.listings.clone(), data.clone()),
             table: Mutex::new(Table::new(journal.clone(), inherited)),
-            open_files: Mutex::default(),
+            open_files: open_files::OpenFiles::default(),
             cursors: folders::Cursors::new(journal.clone(), inherited),
             answers: questions::Answers::new(),
             passthrough: Passthrough::new(device.try_clone()?, journal.clone()),
-            pages: pages::MountPages::start(device, &config.mount_point, device_number)?,
+            invalidator: notify::Invalidator::start(device)?,
             threads: threads::Threads::new(journal.clone(), inherited),
             pending: Mutex::default(),
             tasks: tokio_util::task::TaskTracker::new(),
-            on_first_answer: Mutex::default(),
+            on_first_answer: OnceLock::new(),
+            has_answered: Once::new(),
             earlier: inherited.get("counters").unwrap_or_default(),
             served_bytes: AtomicU64::new(0),
             read_errors: AtomicU64::new(0),
@@ -135,19 +134,22 @@ impl Fs {
             supervisor_pid: nix::unistd::getppid().as_raw() as u32,
             device_number: device_number.to_owned(),
             config,
-            blocks,
+            data,
             tree,
             journal,
-        }))
+        });
+        let listener = fs.clone();
+        fs.data.listen_for_page_events(move |version, event| listener.drop_pages(version, event));
+        Ok(fs)
     }
 
     pub fn status(&self) -> Status {
-        let (usage, passthrough_off_reason) = (self.blocks.cache.usage(), self.passthrough.off_reason());
+        let (usage, passthrough_off_reason) = (self.data.cache.usage(), self.passthrough.off_reason());
         let (open_files, backing_files) = {
             let table = self.table.lock();
             let backings: std::collections::HashSet<u32> =
                 table.handles().filter_map(|h| table.backing_of(h.node)).collect();
-            (table.handles().filter(|handle| !handle.is_own).count() as u64, backings.len() as u64)
+            (table.handles().count() as u64, backings.len() as u64)
         };
         let is_in_progress = |draft: &&Arc<tree::Draft>| !matches!(draft.stage(), Stage::Ended { .. });
         let directory = self.config.cache.directory.clone();
@@ -162,15 +164,15 @@ impl Fs {
             passthrough: passthrough_off_reason.is_none(),
             passthrough_off_reason,
             cache: CacheStatus { directory, used_bytes: usage.used, limit_bytes: usage.limit },
-            memory: self.blocks.memory_status(),
-            fleet: self.blocks.store.fleet.as_ref().map(|fleet| fleet.status()),
+            memory: self.data.memory_status(),
+            fleet: self.data.store.fleet.as_ref().map(|fleet| fleet.status()),
             counters: self.counters(),
-            link_bytes_per_second: self.blocks.store.link.current_rate() as u64,
+            link_bytes_per_second: self.data.store.link.current_rate() as u64,
             is_idle: self.loads.is_idle(),
             open_files,
             backing_files,
-            last_store_error: self.blocks.store.last_error(),
-            store_errors: self.blocks.store.troubles(),
+            last_store_error: self.data.store.last_error(),
+            store_errors: self.data.store.troubles(),
             models: self.loads.statuses(&self.config.cache.directory),
             saves_in_progress: self.tree.drafts().iter().filter(is_in_progress).count() as u64,
             failed_saves: self.tree.failed_saves(),
@@ -206,23 +208,23 @@ impl Fs {
         while has_saves() && tokio::time::timeout(Duration::from_millis(50), self.tasks.wait()).await.is_err() {}
         self.end_all_drafts().await;
         self.tree.close().await;
-        self.open_files.lock().clear();
+        self.open_files.clear();
         self.loads.shut_down();
     }
 
     /// Returns once the cache disk has what is left in memory. Call it after [`Self::shut_down`].
     pub async fn drain(&self) {
-        let undrained = self.blocks.memory_status().undrained_bytes;
+        let undrained = self.data.memory_status().undrained_bytes;
         if undrained > 0 {
             tracing::info!("writing {} from memory to the cache disk before this process ends", text::size(undrained));
         }
-        self.blocks.drain().await;
+        self.data.flush().await;
     }
 
     fn counters(&self) -> Counters {
-        let (link, earlier) = (&self.blocks.store.link, &self.earlier);
+        let (link, earlier) = (&self.data.store.link, &self.earlier);
         let now = |counter: &AtomicU64| counter.load(Ordering::Relaxed);
-        let fleet = self.blocks.store.fleet.as_ref();
+        let fleet = self.data.store.fleet.as_ref();
         let from_fleet_bytes = earlier.from_fleet_bytes + fleet.map_or(0, |fleet| now(&fleet.bytes));
         let fetched_bytes = earlier.fetched_bytes + now(&link.bytes);
         Counters {
@@ -235,17 +237,17 @@ impl Fs {
             served_bytes: earlier.served_bytes + now(&self.served_bytes),
             uploaded_bytes: earlier.uploaded_bytes + self.tree.uploaded_bytes(),
             passthrough_opens: earlier.passthrough_opens + now(&self.passthrough.opens),
-            requests: earlier.requests + self.blocks.store.requests_sent(),
+            requests: earlier.requests + self.data.store.requests_sent(),
             retries: earlier.retries + now(&link.retries),
-            throttled: earlier.throttled + self.blocks.store.throttled_requests(),
+            throttled: earlier.throttled + self.data.store.throttled_requests(),
             hedges: earlier.hedges + now(&link.hedges),
             read_errors: earlier.read_errors + now(&self.read_errors),
-            reader_wait_seconds: earlier.reader_wait_seconds + self.blocks.waited().as_secs_f64(),
+            reader_wait_seconds: earlier.reader_wait_seconds + self.data.waited().as_secs_f64(),
         }
     }
 
     fn note_answer(&self) {
-        self.on_first_answer.lock().take().into_iter().for_each(|tell| tell());
+        self.has_answered.call_once(|| self.on_first_answer.get().into_iter().for_each(|tell| tell()));
     }
 }
 

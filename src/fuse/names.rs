@@ -9,7 +9,7 @@ use super::caller::Caller;
 use super::table::{Content, Node};
 use super::{Fs, Result};
 use crate::intent::snapshots::Sight;
-use crate::origin::{ErrorKind, Version};
+use crate::origin::ErrorKind;
 use crate::text::join_path;
 use crate::tree::{Found, Lease, MAX_NAME_LENGTH, Purpose, Timed};
 
@@ -74,9 +74,6 @@ impl Fs {
     pub(super) async fn lookup(&self, caller: &Caller, parent: u64, name: &OsStr) -> Result<Answer> {
         // Keys are UTF-8, so no other name can exist.
         let text = name.to_str().ok_or(Errno::ENOENT)?;
-        if let Some((id, version)) = self.pages.node_behind(text) {
-            return self.look_up_for_reading_back(id, &version);
-        }
         let since = self.threads.walk_began(caller.thread, parent);
         let (_lease, [path]) = self.lease_names([(parent, name)], Purpose::Look).await?;
         loop {
@@ -124,17 +121,6 @@ impl Fs {
         })
     }
 
-    fn look_up_for_reading_back(&self, id: u64, version: &Version) -> Result<Answer> {
-        let mut table = self.table.lock();
-        let node = table.node(id).map_err(|_| Errno::ENOENT)?;
-        if node.has_stale_pages || !matches!(&node.content, Content::Object(now) if now.same_content(version)) {
-            return Err(Errno::ENOENT);
-        }
-        let node = table.look_up_again(id)?;
-        drop(table);
-        self.answer(&node, Duration::ZERO)
-    }
-
     pub(super) fn answer(&self, node: &Node, name_ttl: Duration) -> Result<Answer> {
         let (attributes, ttl) = self.attributes(node)?;
         // fuser sends one number as both id and inode. Where they differ, the kernel has to ask for the rest again.
@@ -155,10 +141,6 @@ impl Fs {
             return outcome;
         }
         let node = self.table.lock().node(id)?.clone();
-        // The drain walks to the pages that it reads back, and must not wait for the store.
-        if caller.is_own() {
-            return self.attributes(&node);
-        }
         let asked = Instant::now();
         let Timed { value: time, valid_for } = self.tree.time_of(&node.path).await;
         if self.config.checks_permissions() {

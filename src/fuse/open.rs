@@ -1,16 +1,16 @@
 //! Opening objects for reading, and choosing between passthrough and FUSE reads.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use fuser::{Errno, FopenFlags};
 use parking_lot::Mutex;
-use weightfs_cache::Object;
+use weightfs_cache::BLOCK_SIZE;
 
 use super::caller::Caller;
 use super::table::{Access, Content, Handle, Node, Table};
 use super::{Fs, OpenFile, Result, open_to_write};
-use crate::blocks::Role;
+use crate::data::{BackingFile, PageEvent};
 use crate::intent::snapshots::Refusal;
 use crate::origin::{ErrorKind, Version};
 use crate::text::split_path;
@@ -38,7 +38,6 @@ impl Opened {
         let (flags, backing) = match handle.access {
             Access::Cached if keeps_pages => (FopenFlags::FOPEN_KEEP_CACHE | FopenFlags::FOPEN_NOFLUSH, None),
             Access::Cached => (FopenFlags::FOPEN_NOFLUSH, None),
-            // By passthrough, O_DIRECT would go to the cache disk even for bytes that are in memory.
             Access::Passthrough { backing, direct: true } => (FopenFlags::FOPEN_DIRECT_IO, Some(backing)),
             Access::Passthrough { backing, .. } => (FopenFlags::FOPEN_NOFLUSH, Some(backing)),
             Access::Draft { .. } => (FopenFlags::FOPEN_DIRECT_IO, None),
@@ -52,9 +51,6 @@ impl Fs {
         let earlier = self.table.lock().handle(caller.request).cloned();
         if let Ok(handle) = earlier {
             return self.finish_open(&handle, flags).await;
-        }
-        if self.pages.is_own_open(id, flags) {
-            return self.open_for_reading_back(caller, id);
         }
         let path = self.table.lock().node(id)?.path.clone();
         let is_retry = self.threads.take_redirect(caller.thread, split_path(&path).1);
@@ -145,7 +141,7 @@ impl Fs {
             return Ok(Attempt::Outdated);
         }
         let is_readable = caller.unless_killed(self.check_access(&file)).await?;
-        let is_old = (!is_kept_for_a_load || blob.is_stale()) && self.blocks.store.is_superseded(version);
+        let is_old = (!is_kept_for_a_load || blob.is_stale()) && self.data.store.is_superseded(version);
         if !is_readable || is_old && !is_retry {
             self.tree.listings.doubt(&version.path);
             if is_retry {
@@ -153,15 +149,15 @@ impl Fs {
             }
             return Ok(Attempt::Outdated);
         }
-        let mut whole = None;
+        let mut backing = None;
         if self.passthrough.is_on() {
-            let may_gather = !is_direct && self.table.lock().handles_of(node.id).next().is_none();
-            whole = tokio::select! {
-                whole = file.reader.await_whole_file(may_gather) => whole,
+            let may_wait = self.table.lock().handles_of(node.id).next().is_none();
+            backing = tokio::select! {
+                backing = file.reader.backing_file(may_wait) => backing.map(Arc::new),
                 () = caller.interrupt.notified() => None,
             };
         }
-        self.blocks.note_wait(start.elapsed());
+        self.data.note_wait(start.elapsed());
 
         let mut table = self.table.lock();
         if !table.node(node.id)?.content.is_same(&node.content) {
@@ -169,51 +165,42 @@ impl Fs {
         }
         let Node { has_stale_pages, is_current, .. } = *table.node(node.id)?;
         let may_redirect = is_current && !is_retry;
-        let Some(access) = self.choose_access(&table, node.id, whole.as_ref(), is_direct, may_redirect) else {
+        if !is_current && !has_stale_pages {
+            // An open through /proc/PID/fd cannot be given another node, so it shares the buffer that this one has.
+            backing =
+                self.backing_of(&table, node.id).filter(|file| matches!(**file, BackingFile::InMemory(_))).or(backing);
+        }
+        let Some(access) = self.choose_access(&table, node.id, backing.as_deref(), is_direct, may_redirect) else {
             return Ok(Attempt::Outdated);
         };
-        if access == Access::Cached {
-            if self.serve_by_reads(&file, node.id, is_direct) && self.config.rights.create {
-                table.change(node.id, |node| node.may_be_pushed = true);
+        match backing.filter(|_| access != Access::Cached) {
+            Some(backing) => {
+                self.passthrough.note_open();
+                file.backing.get_or_init(|| backing);
             }
-            if has_stale_pages {
-                table.change(node.id, |node| node.has_stale_pages = false);
-            }
-        } else {
-            self.passthrough.note_open();
-            *file.backing.lock() = whole;
+            None if has_stale_pages => table.change(node.id, |node| node.has_stale_pages = false),
+            None => {}
         }
-        let handle = Handle { is_direct, ..Handle::new(caller.request, node.id, access, opener) };
-        self.open_files.lock().insert(handle.id, file.clone());
+        let handle = Handle::new(caller.request, node.id, access, opener);
+        self.open_files.insert(handle.id, file.clone());
         table.put_handle(handle.clone());
         drop(table);
         ticket.confirm();
-        // Wrong pages are dropped in the background, which this open may have overtaken.
-        let keeps_pages = !has_stale_pages && !file.reader.blob.has_had_wrong_bytes();
-        Ok(Attempt::Opened(Opened::new(&handle, keeps_pages)))
+        Ok(Attempt::Opened(Opened::new(&handle, !has_stale_pages)))
     }
 
-    /// It is in the table, so that no open by passthrough overlaps it. Reads through it that miss the page cache fail.
-    fn open_for_reading_back(&self, caller: &Caller, node: u64) -> Result<Opened> {
+    /// An open by passthrough would drop a node's pages itself, and its caller would wait for that.
+    pub(super) fn drop_pages(&self, version: &Version, event: PageEvent) {
         let mut table = self.table.lock();
-        if table.backing_of(node).is_some() || !matches!(table.node(node)?.content, Content::Object(_)) {
-            return Err(Errno::EBUSY);
+        for node in table.nodes_of_version(version) {
+            if event == PageEvent::WrongBytes {
+                // The next open may overtake the invalidation.
+                table.change(node, |node| node.has_stale_pages = true);
+            } else if !self.passthrough.is_on() || table.handles_of(node).next().is_some() {
+                continue;
+            }
+            self.invalidator.drop_pages(node);
         }
-        let handle = Handle { is_own: true, ..Handle::new(caller.request, node, Access::Cached, 0) };
-        table.put_handle(handle.clone());
-        Ok(Opened::new(&handle, true))
-    }
-
-    /// Returns whether blocks may be pushed to the node.
-    fn serve_by_reads(&self, file: &OpenFile, node: u64, is_direct: bool) -> bool {
-        let blob = &file.reader.blob;
-        let role = match is_direct {
-            true => Some(blob.join(Role::DirectReader)),
-            false => blob.read_through(self.pages.of_node(node, blob.version.clone())),
-        };
-        let may_be_pushed = role.is_some() && !is_direct;
-        *file.reading.lock() = role;
-        may_be_pushed
     }
 
     pub(super) fn attach(&self, version: &Arc<Version>, opener: u32) -> Arc<OpenFile> {
@@ -221,8 +208,7 @@ impl Fs {
         Arc::new(OpenFile {
             _reading: self.tree.readers.join(&reader.blob),
             reader,
-            backing: Mutex::default(),
-            reading: Mutex::default(),
+            backing: OnceLock::new(),
             timed_out: Mutex::default(),
         })
     }
@@ -260,21 +246,19 @@ impl Fs {
         &self,
         table: &Table,
         node: u64,
-        whole: Option<&Arc<Object>>,
-        direct: bool,
+        file: Option<&BackingFile>,
+        is_direct: bool,
         may_redirect: bool,
     ) -> Option<Access> {
-        let sibling = table.handles_of(node).next().map(|handle| handle.id);
-        let is_same_file = |whole: &Arc<Object>| {
-            let sibling = sibling.and_then(|id| self.open_files.lock().get(&id)?.backing.lock().clone());
-            sibling.is_some_and(|sibling| Arc::ptr_eq(&sibling, whole))
-        };
-        match (table.backing_of(node), whole) {
-            (Some(backing), Some(whole)) if is_same_file(whole) => Some(Access::Passthrough { backing, direct }),
+        let is_siblings = |file: &BackingFile| self.backing_of(table, node).is_some_and(|other| other.is_same(file));
+        // By passthrough, O_DIRECT would go to the cache disk even for bytes that are in its page cache.
+        let direct = is_direct && matches!(file, Some(BackingFile::OnDisk { .. }));
+        match (table.backing_of(node), file) {
+            (Some(backing), Some(file)) if is_siblings(file) => Some(Access::Passthrough { backing, direct }),
             (Some(_), _) => None,
-            (None, Some(whole)) if sibling.is_none() => Some(
+            (None, Some(file)) if table.handles_of(node).next().is_none() => Some(
                 self.passthrough
-                    .register(whole)
+                    .register(file)
                     .map_or(Access::Cached, |backing| Access::Passthrough { backing, direct }),
             ),
             (None, Some(_)) if may_redirect => None,
@@ -282,48 +266,64 @@ impl Fs {
         }
     }
 
+    fn backing_of(&self, table: &Table, node: u64) -> Option<Arc<BackingFile>> {
+        self.open_files.get(table.handles_of(node).next()?.id)?.backing.get().cloned()
+    }
+
     pub(super) fn release(self: &Arc<Self>, id: u64) {
         let mut table = self.table.lock();
         let Some(handle) = table.remove_handle(id) else { return };
-        let (_file, was_last) = (self.open_files.lock().remove(&id), table.handles_of(handle.node).next().is_none());
+        let (file, was_last) = (self.open_files.remove(id), table.handles_of(handle.node).next().is_none());
         match handle.access {
             Access::Draft { id, .. } => self.release_draft(id),
             Access::Passthrough { backing, .. } if was_last => self.passthrough.unregister(backing),
             _ => {}
         }
         drop(table);
+        if was_last && handle.access == Access::Cached && file.as_ref().is_some_and(|file| self.are_pages_spare(file)) {
+            self.invalidator.drop_pages(handle.node);
+        }
+    }
+
+    /// Whether the kernel's pages of a closed file are worth less than the memory that they take. We hold the same bytes,
+    /// and either later opens will get passthrough, or the kernel would have to reclaim the pages during this very load.
+    fn are_pages_spare(&self, file: &OpenFile) -> bool {
+        let blob = &file.reader.blob;
+        let is_crowded = blob.is_in_memory() && file.reader.model_bytes() > self.data.buffer_capacity() / 2;
+        blob.size() >= BLOCK_SIZE && (self.passthrough.is_on() && blob.is_complete() || is_crowded)
     }
 
     /// Ties a predecessor's handles to their models and cache files again.
     pub(super) fn resume_reads(self: &Arc<Self>) {
         let handles: Vec<Handle> = self.table.lock().handles().cloned().collect();
         for handle in handles {
-            if let (Ok(file), Access::Passthrough { .. }) = (self.open_file(handle.id), handle.access) {
-                *file.backing.lock() = file.reader.whole_file();
+            if let (Ok(file), Access::Passthrough { .. }) = (self.open_file(handle.id), handle.access)
+                && let Some(backing) = file.reader.blob.inherited_backing_file()
+            {
+                file.backing.get_or_init(|| Arc::new(backing));
             }
         }
     }
 
     pub(super) fn open_file(&self, id: u64) -> Result<Arc<OpenFile>> {
-        if let Some(file) = self.open_files.lock().get(&id) {
-            return Ok(file.clone());
+        if let Some(file) = self.open_files.get(id) {
+            return Ok(file);
         }
         let table = self.table.lock();
+        if let Some(file) = self.open_files.get(id) {
+            return Ok(file);
+        }
         let handle = table.handle(id)?;
         let (Content::Object(version), false) =
-            (&table.node(handle.node)?.content, handle.is_own || matches!(handle.access, Access::Draft { .. }))
+            (&table.node(handle.node)?.content, matches!(handle.access, Access::Draft { .. }))
         else {
             return Err(Errno::EBADF);
         };
         let _runtime = self.runtime.enter();
         let file = self.attach(version, handle.opener);
-        // A predecessor on a writable mount has recorded whether the node may be pushed to.
-        let may_push = handle.is_direct || !self.config.rights.create || table.node(handle.node)?.may_be_pushed;
-        if handle.access == Access::Cached && may_push {
-            self.serve_by_reads(&file, handle.node, handle.is_direct);
-        }
         let studied = file.clone();
         self.runtime.spawn(async move { studied.reader.study().await });
-        Ok(self.open_files.lock().entry(id).or_insert(file).clone())
+        self.open_files.insert(id, file.clone());
+        Ok(file)
     }
 }

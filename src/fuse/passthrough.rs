@@ -6,7 +6,6 @@ use std::sync::{Arc, OnceLock};
 
 use fuser::BackingId;
 use nix::errno::Errno;
-use weightfs_cache::Object;
 
 use crate::journal::{Inheritance, Journal};
 use crate::sys;
@@ -43,11 +42,7 @@ impl Passthrough {
     /// Finds out now whether the kernel will take files from the cache's disk, so that no open waits in vain.
     pub fn try_out(&self, cache_directory: &std::path::Path) {
         let file = tempfile::tempfile_in(cache_directory).or_else(|_| std::fs::File::open("/proc/self/exe"));
-        file.ok().and_then(|file| self.register_file(file)).inspect(|&id| self.unregister(id));
-    }
-
-    pub fn register(&self, object: &Object) -> Option<u32> {
-        self.register_file(object.whole_file().ok()?)
+        file.ok().and_then(|file| self.register(file)).inspect(|&id| self.unregister(id));
     }
 
     pub fn unregister(&self, id: u32) {
@@ -66,7 +61,7 @@ impl Passthrough {
             .for_each(|id| self.unregister(id));
     }
 
-    fn register_file(&self, file: impl AsFd) -> Option<u32> {
+    pub fn register(&self, file: impl AsFd) -> Option<u32> {
         let error = match BackingId::create_raw(&self.device, file) {
             Ok(id) => {
                 self.journal.put("last-backing", &id);

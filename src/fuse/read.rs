@@ -24,16 +24,21 @@ impl Fs {
         if bytes.is_empty() {
             return reply.data(&[]);
         }
-        file.reader.note_read(&bytes);
         let mut reply = Some(reply);
-        if file.reader.blob.try_read(bytes.clone(), |data| self.serve(&mut reply, data)).is_some() {
-            file.reader.blob.note_served(bytes);
+        let is_hit = match file.backing.get().and_then(|backing| backing.mapped(&bytes)) {
+            Some(data) => Some(self.serve(&mut reply, data)),
+            None => file.reader.blob.try_read(bytes.clone(), |data| self.serve(&mut reply, data)),
+        }
+        .is_some();
+        file.reader.note_read(&bytes, !is_hit);
+        if is_hit {
+            file.reader.blob.note_served(&bytes);
             return self.note_answer();
         }
         self.spawn(request, async move |fs, caller| {
             let start = Instant::now();
             let outcome = caller.unless_killed(fs.read_slowly(&caller, &file, bytes, &mut reply)).await;
-            fs.blocks.note_wait(start.elapsed());
+            fs.data.note_wait(start.elapsed());
             outcome.err().zip(reply).into_iter().for_each(|(errno, reply)| reply.error(errno));
         });
     }
@@ -60,7 +65,7 @@ impl Fs {
         }
         let blob = &file.reader.blob;
         let Err(error) = blob.read(bytes.clone(), |data| self.serve(reply, data)).await else {
-            blob.note_served(bytes);
+            blob.note_served(&bytes);
             return Ok(());
         };
         self.read_errors.fetch_add(1, Ordering::Relaxed);

@@ -14,9 +14,9 @@ use nix::sys::socket::{AddressFamily, SockFlag, SockType, socketpair};
 use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, statfs};
 
 use super::dispatch::Dispatcher;
-use super::{Connection, Fs, pages};
-use crate::blocks::Blocks;
+use super::{Connection, Fs, notify};
 use crate::config::{Audience, MountConfig};
+use crate::data::DataPath;
 use crate::journal::Journal;
 use crate::sys;
 
@@ -26,7 +26,6 @@ const DEFAULT_READAHEAD: u64 = 128 << 10;
 const MAX_WRITE: u32 = 1 << 20;
 /// Room for a request's headers, or for one that carries no data.
 const SMALL_REQUEST: usize = 16 << 10;
-const NOTIFY_RESEND: i32 = 7;
 /// HAS_RESEND is bit 39, in the second word of INIT's flags.
 const RESEND_FLAG: (usize, u32) = (56, 1 << 7);
 
@@ -39,11 +38,11 @@ impl Session {
     /// `device_number` is the mount's, as `major:minor`. Call it inside the runtime's context, but not from a task.
     pub fn take_over(
         config: MountConfig,
-        blocks: Arc<Blocks>,
+        data: Arc<DataPath>,
         (device, journal): (OwnedFd, OwnedFd),
         device_number: &str,
         restarts: u64,
-        on_first_answer: impl FnOnce() + Send + 'static,
+        on_first_answer: impl Fn() + Send + Sync + 'static,
     ) -> anyhow::Result<Self> {
         let (journal, inherited) = Journal::take_over(journal.into())?;
         let (journal, mut kernel) = (Arc::new(journal), File::from(device.try_clone()?));
@@ -63,8 +62,8 @@ impl Session {
         let readahead = if may_raise { READAHEAD } else { DEFAULT_READAHEAD };
         let acl = if config.audience == Audience::Root { SessionACL::RootAndOwner } else { SessionACL::All };
         let connection = Connection { device: &device, device_number, readahead, can_resend, restarts };
-        let fs = Fs::new(config, blocks, (journal, &inherited), connection)?;
-        *fs.on_first_answer.lock() = Some(Box::new(on_first_answer));
+        let fs = Fs::new(config, data, (journal, &inherited), connection)?;
+        fs.on_first_answer.get_or_init(|| Box::new(on_first_answer));
 
         let (ours, theirs) = socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)?;
         let mut ours = File::from(ours);
@@ -83,7 +82,7 @@ impl Session {
 
         if can_resend {
             sys::redirect(session.as_fd(), device.as_fd())?;
-            pages::notify(&device, NOTIFY_RESEND, &[])?;
+            notify::resend(&device)?;
         } else {
             // If this process dies, its clone closes, and the requests in flight fail rather than hang.
             let clone = sys::clone_fuse_device(device.as_fd()).context("cannot open /dev/fuse again")?;
@@ -97,7 +96,6 @@ impl Session {
         if fs.passthrough.is_on() {
             fs.passthrough.try_out(&fs.config.cache.directory);
         }
-        fs.blocks.set_passthrough(fs.passthrough.is_on());
         fs.resume_reads();
         fs.resume_writes();
         Ok(Self { fs, session })

@@ -71,10 +71,8 @@ pub struct Node {
     lookups: u64,
     /// Whether lookups of its path still lead here.
     pub is_current: bool,
-    /// The kernel may hold pages from when this node was a draft.
+    /// The kernel may hold pages from when this node was a draft, or pages that have failed their digest.
     pub has_stale_pages: bool,
-    /// A push may still be on its way, so the node must never get other content.
-    pub may_be_pushed: bool,
     /// It was given to one thread, whose open may bind it to whatever its path holds by then.
     #[serde(default)]
     pub is_private: bool,
@@ -90,7 +88,6 @@ impl Node {
             lookups: 0,
             is_current: false,
             has_stale_pages: false,
-            may_be_pushed: false,
             is_private: false,
         }
     }
@@ -102,6 +99,7 @@ pub enum Access {
     Cached,
     Passthrough {
         backing: u32,
+        /// Its reads come to us all the same, and only its mappings go to the backing file.
         direct: bool,
     },
     Draft {
@@ -117,14 +115,10 @@ pub struct Handle {
     pub access: Access,
     /// The process that opened it, or 0 if it is outside our PID namespace.
     pub opener: u32,
-    pub is_direct: bool,
     /// Its opener has closed it, though the kernel may not have released it yet.
     pub is_closed: bool,
     /// The descriptor tables that have written through it, by lock owner.
     pub writers: Vec<u64>,
-    /// This process opened it, to read pushed pages back.
-    #[serde(default)]
-    pub is_own: bool,
     /// How many descriptors its opener had.
     #[serde(default)]
     pub descriptors_before: u64,
@@ -140,10 +134,8 @@ impl Handle {
             node,
             access,
             opener,
-            is_direct: false,
             is_closed: false,
             writers: Vec::new(),
-            is_own: false,
             descriptors_before: 0,
             has_resized: false,
         }
@@ -228,7 +220,7 @@ impl Table {
         match self.nodes.get(&id) {
             Some(node) if node.is_private => true,
             Some(Node { content: Content::Object(version), .. }) if version.size == 0 => true,
-            Some(Node { content: Content::Object(_) | Content::Gone { .. }, may_be_pushed: false, .. }) => {
+            Some(Node { content: Content::Object(_) | Content::Gone { .. }, .. }) => {
                 self.handles_of(id).next().is_none()
             }
             _ => false,
@@ -314,6 +306,12 @@ impl Table {
             change(node);
             self.journal.put(&format!("node/{id}"), node);
         }
+    }
+
+    pub fn nodes_of_version(&self, version: &Version) -> Vec<u64> {
+        let at_path = self.nodes_by_path.range((version.path.clone(), 0)..=(version.path.clone(), u64::MAX));
+        let is_of_it = |id: &u64| matches!(&self.nodes[id].content, Content::Object(own) if own.same_content(version));
+        at_path.map(|(_, id)| *id).filter(is_of_it).collect()
     }
 
     pub fn nodes_of_draft(&self, draft: u64) -> Vec<u64> {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::blocks::Holdup;
+use crate::data::StallReason;
 use crate::status::{Diagnosis, TimeSpent};
 
 /// A shorter load has had too few samples to name a limit.
@@ -12,7 +12,7 @@ const SHORTEST_JUDGED: f64 = 0.5;
 #[derive(Clone, Copy, Default)]
 pub(super) struct Sample {
     /// `None` if the loader was not waiting for a fetch.
-    pub holdup: Option<Holdup>,
+    pub stall_reason: Option<StallReason>,
     /// Of the requests under way, the part that has failed and has brought nothing since.
     pub failing_share: f64,
     pub fleet_share: f64,
@@ -31,13 +31,12 @@ pub(super) struct Account {
 impl Account {
     pub fn add(&mut self, sample: Sample, time: Duration) {
         let (waits, seconds) = (&mut self.waits, time.as_secs_f64());
-        match sample.holdup {
+        match sample.stall_reason {
             None if sample.is_waiting_for_cached_bytes => waits.disk += seconds,
             None => {}
-            Some(Holdup::Disk) => waits.disk += seconds,
-            Some(Holdup::Copying) => waits.processor += seconds,
-            Some(Holdup::Failure) => waits.throttling += seconds,
-            Some(holdup @ (Holdup::Network | Holdup::Connections)) => {
+            Some(StallReason::Disk) => waits.disk += seconds,
+            Some(StallReason::Failure) => waits.throttling += seconds,
+            Some(stall_reason @ (StallReason::Network | StallReason::Connections)) => {
                 waits.throttling += seconds * sample.failing_share;
                 let moving = seconds * (1.0 - sample.failing_share);
                 if sample.is_short_of_processors {
@@ -47,7 +46,7 @@ impl Account {
                 let on_the_link = moving * (1.0 - sample.fleet_share);
                 waits.fleet += moving - on_the_link;
                 waits.link += on_the_link;
-                self.out_of_connections += if holdup == Holdup::Connections { on_the_link } else { 0.0 };
+                self.out_of_connections += if stall_reason == StallReason::Connections { on_the_link } else { 0.0 };
             }
         }
     }
@@ -91,22 +90,21 @@ mod tests {
 
     const SECOND: Duration = Duration::from_secs(1);
 
-    fn waiting(holdup: Holdup) -> Sample {
-        Sample { holdup: Some(holdup), ..Sample::default() }
+    fn waiting(stall_reason: StallReason) -> Sample {
+        Sample { stall_reason: Some(stall_reason), ..Sample::default() }
     }
 
     #[test]
     fn each_limit_is_named_with_its_own_remedy() {
-        let network = waiting(Holdup::Network);
+        let network = waiting(StallReason::Network);
         for (sample, limit, remedy) in [
             (network, "link", "faster link"),
-            (waiting(Holdup::Connections), "link", "--memory-target"),
+            (waiting(StallReason::Connections), "link", "--memory-target"),
             (Sample { failing_share: 0.8, ..network }, "throttling", "fewer nodes"),
-            (waiting(Holdup::Failure), "throttling", "fewer nodes"),
+            (waiting(StallReason::Failure), "throttling", "fewer nodes"),
             (Sample { fleet_share: 0.9, ..network }, "fleet", "add members"),
             (Sample { is_short_of_processors: true, ..network }, "processor", "more processors"),
-            (waiting(Holdup::Copying), "processor", "more processors"),
-            (waiting(Holdup::Disk), "disk", "--cache"),
+            (waiting(StallReason::Disk), "disk", "--cache"),
             (Sample { is_waiting_for_cached_bytes: true, ..Sample::default() }, "disk", "--cache"),
             (Sample { is_short_of_processors: true, ..Sample::default() }, "loader", "loader's own"),
         ] {
@@ -119,12 +117,12 @@ mod tests {
 
     #[test]
     fn the_parts_add_up_to_the_whole() {
-        use Holdup::*;
+        use StallReason::*;
         for seed in 0..200 {
             let (mut rng, mut account) = (fastrand::Rng::with_seed(seed), Account::default());
             for _ in 0..rng.usize(..20) {
                 let sample = Sample {
-                    holdup: rng.choice([Network, Connections, Failure, Copying, Disk]).filter(|_| rng.bool()),
+                    stall_reason: rng.choice([Network, Connections, Failure, Disk]).filter(|_| rng.bool()),
                     failing_share: rng.f64(),
                     fleet_share: rng.f64(),
                     is_short_of_processors: rng.bool(),

@@ -9,7 +9,7 @@ use tokio_util::task::TaskTracker;
 
 use super::process::parent_of;
 use super::turns::Turns;
-use crate::blocks::{Blob, Blocks, Priority, SMALL_FILE};
+use crate::data::{Blob, DataPath, Priority, SMALL_FILE};
 use crate::format;
 use crate::origin::Version;
 use crate::text::split_path;
@@ -22,15 +22,15 @@ const MOST_COMPANIONS: usize = 16;
 
 pub(super) struct Errands {
     listings: Arc<Listings>,
-    blocks: Arc<Blocks>,
+    data: Arc<DataPath>,
     chores: TaskTracker,
     turns: Mutex<Turns>,
     last_lone_file: Mutex<String>,
 }
 
 impl Errands {
-    pub fn new(listings: Arc<Listings>, blocks: Arc<Blocks>, chores: TaskTracker) -> Self {
-        Self { listings, blocks, chores, turns: Mutex::default(), last_lone_file: Mutex::default() }
+    pub fn new(listings: Arc<Listings>, data: Arc<DataPath>, chores: TaskTracker) -> Self {
+        Self { listings, data, chores, turns: Mutex::default(), last_lone_file: Mutex::default() }
     }
 
     /// Loaders turn from the config to the index and the tokenizer, and this saves them those round trips.
@@ -72,21 +72,14 @@ impl Errands {
     }
 
     fn fetch(&self, version: Arc<Version>, bytes: Range<u64>, priority: Priority) {
-        if self.blocks.settings.offline || version.size == 0 {
+        if self.data.settings.offline || version.size == 0 {
             return;
         }
-        let blocks = self.blocks.clone();
+        let data = self.data.clone();
         let errand = async move {
-            let blob = tokio::task::block_in_place(|| blocks.blob(&version));
-            let demand = blob.demand();
-            demand.want(bytes.clone(), priority);
-            loop {
-                let changed = blob.changed();
-                if !blob.lacks(&bytes) || blob.is_stale() {
-                    return;
-                }
-                changed.await;
-            }
+            let prefetch = data.blob(&version).prefetch();
+            prefetch.want(bytes, priority);
+            prefetch.finish().await;
         };
         self.chores.spawn(tokio::time::timeout(ERRAND_LIMIT, errand));
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::header;
-use crate::blocks::{Blob, Blocks};
+use crate::data::{Blob, DataPath};
 use crate::format::{self, Format, Tensor, Unparsed};
 use crate::origin::{Result, Version};
 use crate::text::split_path;
@@ -42,7 +42,7 @@ pub struct Finding {
 
 impl Contents {
     /// `files` are those at or below `target`.
-    pub async fn read(blocks: &Arc<Blocks>, target: &str, files: &[Arc<Version>]) -> Result<Self> {
+    pub async fn read(data: &Arc<DataPath>, target: &str, files: &[Arc<Version>]) -> Result<Self> {
         let (mut shards, mut bad_indexes) = (BTreeSet::new(), Vec::new());
         for file in files {
             if let Some(set) = format::shard_set(&file.path).filter(|_| !shards.contains(&file.path)) {
@@ -51,7 +51,7 @@ impl Contents {
             if !format::is_index(&file.path) {
                 continue;
             }
-            match header::read_index(&blocks.blob(file)).await? {
+            match header::read_index(&data.blob(file)).await? {
                 Ok(named) => shards.extend(named),
                 Err(reason) if format::is_index_of_weights(&file.path) || file.path == target => {
                     bad_indexes.push(Problem { path: file.path.clone(), problem: reason.to_string() });

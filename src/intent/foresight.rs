@@ -26,11 +26,11 @@ impl Loads {
         let Some(model) = self.model_beside(&config).await else { return };
         model.look_up_all(&self).await;
         if self.mode == Mode::Model {
-            return model.tell(None, |load, _| load.index_read(pid, false, read_at));
+            return model.tell(|load, _| load.index_read(pid, false, read_at));
         }
         let Some(program) = program else { return };
         if is_engine {
-            return model.tell(None, |load, now| load.recall(pid, &program, Grounds::Engine, None, now));
+            return model.tell(|load, now| load.recall(pid, &program, Grounds::Engine, None, now));
         }
         if habits.iter().any(|habit| habit.part.is_some()) {
             model.clone().survey(self.clone()).await;
@@ -52,7 +52,7 @@ impl Loads {
     }
 
     fn recall(&self, model: &Model, pid: u32, program: &Program, habits: &[Habit]) {
-        model.tell(None, |load, now| {
+        model.tell(|load, now| {
             let shape = load.shape();
             let fits = |habit: &&Habit| habit.part.as_ref().is_none_or(|part| Some(part.shape) == shape);
             let is_own = |habit: &Habit| habit.invocation == program.invocation;
@@ -76,7 +76,7 @@ impl Loads {
             // Shards may have any names, and then only an index ties them together.
             let index_ending = format!(".{}.index.json", first.path.rsplit_once('.')?.1);
             for index in files.all().filter(|file| file.path.ends_with(&index_ending)) {
-                self.register_index(&self.blocks.blob(index)).await;
+                self.register_index(&self.data.blob(index)).await;
             }
         }
         Some(self.model_of(first)?.0)

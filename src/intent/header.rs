@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tokio::sync::Semaphore;
 use weightfs_cache::BLOCK_SIZE;
 
-use crate::blocks::{Blob, Priority};
+use crate::data::{Blob, Priority};
 use crate::format::{self, Excerpts, Layout, MAX_HEADER_SIZE, MAX_INDEX_SIZE, Tensor, Unparsed};
 use crate::origin::Result;
 use crate::text::{join_path, split_path};
@@ -18,10 +18,10 @@ pub async fn read_layout(
     blob: &Arc<Blob>,
     visit: &mut (dyn FnMut(Tensor<'_>) + Send),
 ) -> Result<std::result::Result<Layout, Unparsed>> {
-    let (size, demand) = (blob.size(), blob.demand());
+    let (size, prefetch) = (blob.size(), blob.prefetch());
     if format::has_extension(&blob.version.path, &["bin", "pt", "pth", "ckpt", "distcp"]) {
         // A zip keeps its directory at the end. Asking now saves a round trip.
-        demand.want(size.saturating_sub(1 << 17)..size, Priority::Urgent);
+        prefetch.want(size.saturating_sub(1 << 17)..size, Priority::Urgent);
     }
     let (mut head_length, mut tail_length) = (size.min(1 << 16), 0);
     loop {

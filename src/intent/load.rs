@@ -8,11 +8,10 @@ use super::habits::pupil::Pupil;
 use super::habits::recall::{Grounds, Recall};
 use super::habits::{Lesson, Part};
 use super::hints::Clues;
-use super::lead::Lead;
 use super::planner::{Fetch, Mode, Planner, Tensors};
 use super::program::Program;
 use super::streams::Streams;
-use crate::blocks::{Priority, Pushing};
+use crate::data::Priority;
 use crate::format::Format;
 
 /// `from_pretrained` builds its empty model after it has read the index. A reader of headers goes on at once.
@@ -25,22 +24,13 @@ const LATE_CLOSE: Duration = Duration::from_millis(10);
 const SETTLED: Duration = Duration::from_secs(1);
 /// A load that has yet to open some shards lasts through a pause of this length.
 const PAUSE: Duration = Duration::from_secs(10);
-/// A loader that has read nothing for this long has mapped its model lazily.
-const LAZY: Duration = Duration::from_secs(5);
-/// Touches of neighbouring tensors make no run of reads as long as this.
-const LONG_RUN: u64 = 8 << 20;
-/// The kernel evicts from the pages that have not been used twice, and lets those shrink to about an eighth of a small
-/// page cache. They include what the loader has just read, so the lead must stay well below that.
-const LEAD_SHARE: u64 = 20;
-/// What is fetched by memory waits in the memory tier, from which nothing is evicted before it is on the disk.
-const RECALL_SHARE: u64 = 2;
+/// One run of reads may have one part in this many of the buffers' capacity fetched ahead of all guesses. That is half
+/// of what guesses leave free.
+const LEAD_SHARE: u64 = 16;
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Step {
     Fetch(Fetch),
-    /// Fetch it at the pace of the tiers, until the next [`Step::Resume`].
-    Trickle(Fetch),
-    Resume,
     /// Fetch it on the strength of a memory, until the next [`Step::Recant`].
     Recall(Fetch),
     Recant,
@@ -53,8 +43,8 @@ pub(super) enum Step {
 pub(super) struct Surroundings {
     /// The link's, in bytes a second.
     pub rate: f64,
-    /// Free, or holding page cache.
-    pub available_memory: u64,
+    /// The bytes that the buffers can hold.
+    pub buffer_capacity: u64,
 }
 
 #[derive(Default)]
@@ -65,8 +55,6 @@ struct Shard {
     openers: Vec<u32>,
     was_opened: bool,
     streams: Streams,
-    /// The loader has gone on from touching its tensors to reading them.
-    is_being_read: bool,
 }
 
 enum HeadStart {
@@ -82,11 +70,8 @@ pub(super) struct Load {
     shards: Vec<Shard>,
     /// Bytes that are known to be needed from the network.
     missing: u64,
-    /// Set once the model has turned out to be larger than memory.
-    lead: Option<Lead>,
-    /// How far ahead of a run of reads pages may wait in the page cache.
+    /// How far ahead of a run of reads to fetch before all guesses.
     most_ahead: u64,
-    is_trickling: bool,
     /// The processes on whose behalf it fetches. 0 is any that we cannot see.
     loaders: BTreeSet<u32>,
     head_start: HeadStart,
@@ -111,9 +96,7 @@ impl Load {
             planner: Planner::new(mode, shards, readahead),
             shards: (0..shards).map(|_| Shard::default()).collect(),
             missing: 0,
-            lead: None,
             most_ahead: 0,
-            is_trickling: false,
             loaders: BTreeSet::new(),
             head_start: HeadStart::No,
             recall: None,
@@ -219,12 +202,9 @@ impl Load {
         }
     }
 
-    /// `missed` says that the read has to wait for the network. Everything from `arrived_from` up to it has arrived.
-    pub fn read(&mut self, index: usize, bytes: Range<u64>, missed: bool, arrived_from: u64, now: Instant) {
+    /// `missed` says that the read has to wait for the network.
+    pub fn read(&mut self, index: usize, bytes: Range<u64>, missed: bool, now: Instant) {
         (self.last_request, self.last_active) = (now, now);
-        if std::mem::take(&mut self.is_trickling) {
-            self.steps.push(Step::Resume);
-        }
         self.pupil.note_read();
         if let Some(recall) = &mut self.recall {
             recall.note_read(index, &bytes);
@@ -232,15 +212,10 @@ impl Load {
                 self.recant();
             }
         }
-        if let Some(lead) = &mut self.lead {
-            self.steps.extend(lead.read(index, &bytes, missed, arrived_from).into_iter().map(Step::Fetch));
-        }
-        if self.lead.is_none() && self.planner.is_whole(index) {
-            let (slack, shard) = (2 * self.readahead, &mut self.shards[index]);
-            let stream = shard.streams.note(&bytes, slack, arrived_from);
-            shard.is_being_read |= stream.length >= LONG_RUN;
-            let reach = stream.reach(slack, self.most_ahead);
-            // A miss may mean that the kernel has dropped what was fetched for this reader.
+        if self.planner.is_whole(index) {
+            let slack = 2 * self.readahead;
+            let reach = self.shards[index].streams.note(&bytes, slack).reach(slack, self.most_ahead);
+            // A miss may mean that what was fetched for this reader has been evicted.
             if let Some(reach) = reach.filter(|reach| reach.is_due || missed) {
                 self.deferred.push(Fetch { shard: index, bytes: bytes.start..reach.end, priority: Priority::Near });
             }
@@ -267,12 +242,8 @@ impl Load {
             self.planner.forget_loader();
             self.loaders.clear();
             self.deferred.clear();
-            (self.lead, self.is_trickling, self.head_start) = (None, false, HeadStart::No);
+            self.head_start = HeadStart::No;
             self.steps.push(Step::Abandon);
-        } else if !self.is_trickling && self.is_open() && now > self.last_request + LAZY {
-            let parked: Vec<Step> = self.lead.iter().flat_map(Lead::parked).map(Step::Trickle).collect();
-            self.is_trickling = !parked.is_empty();
-            self.steps.extend(parked);
         }
     }
 
@@ -296,7 +267,7 @@ impl Load {
     /// What to do now. Call it after every event.
     pub fn steps(&mut self, surroundings: Surroundings, now: Instant) -> Vec<Step> {
         self.planner.set_rate(surroundings.rate);
-        self.most_ahead = surroundings.available_memory / LEAD_SHARE;
+        self.most_ahead = surroundings.buffer_capacity / LEAD_SHARE;
         if let Some((_, index, pid)) = self.second_look.take_if(|(moment, ..)| now >= *moment)
             && self.holds_the_one_before(index, pid)
         {
@@ -306,18 +277,12 @@ impl Load {
         if matches!(self.head_start, HeadStart::Due(moment) if now >= moment) {
             plan.extend(self.take_head_start(surroundings.rate));
         }
-        let is_too_large = self.missing > surroundings.available_memory / 8 * 7;
         match &mut self.recall {
             None => plan.extend(self.planner.take_plan()),
             Some(recall) => {
                 plan.extend(self.planner.take_plan().into_iter().flat_map(|fetch| recall.admit(fetch)));
-                let most = if is_too_large { surroundings.available_memory / RECALL_SHARE } else { u64::MAX / 2 };
-                self.steps.extend(recall.due(surroundings.rate, most).into_iter().map(Step::Recall));
+                self.steps.extend(recall.due(surroundings.rate).into_iter().map(Step::Recall));
             }
-        }
-        if self.lead.is_none() && !plan.is_empty() && is_too_large {
-            let sizes = self.shards.iter().map(|shard| shard.size.unwrap_or(0));
-            self.lead = Some(Lead::new(sizes, self.most_ahead, 2 * self.readahead));
         }
         for mut fetch in plan {
             let Some(size) = self.shards[fetch.shard].size else {
@@ -325,10 +290,8 @@ impl Load {
                 continue;
             };
             fetch.bytes.end = fetch.bytes.end.min(size);
-            match &mut self.lead {
-                _ if fetch.bytes.is_empty() => {}
-                Some(lead) => self.steps.extend(lead.admit(fetch).into_iter().map(Step::Fetch)),
-                None => self.steps.push(Step::Fetch(fetch)),
+            if !fetch.bytes.is_empty() {
+                self.steps.push(Step::Fetch(fetch));
             }
         }
         std::mem::take(&mut self.steps)
@@ -339,19 +302,6 @@ impl Load {
         self.planner.is_whole(index)
     }
 
-    /// A shard's blocks may be pushed once nothing more is learnt from seeing its reads. Until its turn comes they wait
-    /// in the memory tier, and from then on that would only cost a second copy.
-    pub fn pushing(&self, index: usize) -> Pushing {
-        let is_whole = self.planner.is_whole(index);
-        if self.is_trickling || !is_whole && !self.planner.is_read_through(index) {
-            Pushing::Nothing
-        } else if is_whole && self.lead.is_none() && !self.shards[index].is_being_read {
-            Pushing::NearReaders
-        } else {
-            Pushing::Everything
-        }
-    }
-
     /// Whether passthrough would hide the reads that have yet to confirm a habit, or to correct it.
     pub fn needs_to_see_reads(&self, index: usize) -> bool {
         let is_on_trial = self.recall.as_ref().is_some_and(|recall| !recall.is_of_engine());
@@ -360,10 +310,6 @@ impl Load {
 
     pub fn shape(&self) -> Option<u64> {
         self.planner.shape()
-    }
-
-    pub fn is_larger_than_memory(&self) -> bool {
-        self.lead.is_some()
     }
 
     pub fn bytes(&self) -> u64 {

@@ -1,10 +1,10 @@
 //! Ties open files to models, and keeps the models for as long as they are being loaded.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use tokio_util::task::TaskTracker;
@@ -17,21 +17,18 @@ use super::process::{CommandLines, Process, is_alive};
 use super::program::Program;
 use super::summary::{self, Summary};
 use super::{Habits, Mode, Reader, header, progress, stopwatch};
-use crate::blocks::{Blob, Blocks, SMALL_FILE};
+use crate::data::{Blob, DataPath, SMALL_FILE};
 use crate::format;
-use crate::memory::Promise;
 use crate::origin::Version;
 use crate::status::ModelStatus;
 use crate::text::{below, split_path};
 use crate::tree::Listings;
 
 const REMEMBERED_LOADS: usize = 32;
-/// A loader that has not made its copies by then is serving from the mapping.
-const PROMISE_HOLDS: Duration = Duration::from_secs(600);
 
 pub struct Loads {
     pub(super) listings: Arc<Listings>,
-    pub(super) blocks: Arc<Blocks>,
+    pub(super) data: Arc<DataPath>,
     pub(super) mode: Mode,
     readahead: u64,
     registry: Mutex<Registry>,
@@ -41,16 +38,8 @@ pub struct Loads {
     /// What follows from an open after it has been answered.
     pub(super) chores: TaskTracker,
     command_lines: CommandLines,
-    /// By model. They outlast its load, since a loader can make its copies later.
-    promises: Mutex<HashMap<String, Promised>>,
+    pub(super) runtime: tokio::runtime::Handle,
     bytes_from_cache: AtomicU64,
-}
-
-#[derive(Default)]
-struct Promised {
-    promise: Promise,
-    loaders: BTreeSet<u32>,
-    until: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -64,17 +53,17 @@ struct Registry {
 impl Loads {
     pub fn start(
         listings: Arc<Listings>,
-        blocks: Arc<Blocks>,
+        data: Arc<DataPath>,
         habits: Habits,
         mode: Mode,
         readahead: u64,
     ) -> Arc<Self> {
-        let (registry, hints, promises, command_lines) = Default::default();
+        let (registry, hints, command_lines) = Default::default();
         let chores = TaskTracker::new();
-        let errands = Errands::new(listings.clone(), blocks.clone(), chores.clone());
+        let errands = Errands::new(listings.clone(), data.clone(), chores.clone());
         let loads = Arc::new(Self {
             listings,
-            blocks,
+            data,
             mode,
             readahead,
             registry,
@@ -83,7 +72,7 @@ impl Loads {
             errands,
             chores,
             command_lines,
-            promises,
+            runtime: tokio::runtime::Handle::current(),
             bytes_from_cache: AtomicU64::new(0),
         });
         let watcher = loads.clone();
@@ -99,7 +88,7 @@ impl Loads {
     pub fn open(self: &Arc<Self>, version: &Arc<Version>, pid: u32) -> Reader {
         tracing::trace!(path = version.path, size = version.size, pid, "open");
         let membership = if self.mode == Mode::Off { None } else { self.model_of(version) };
-        Reader::new(self.blocks.blob(version), self.clone(), membership, pid)
+        Reader::new(self.data.blob(version), self.clone(), membership, pid)
     }
 
     pub fn note_missing(&self, path: &str, pid: impl FnOnce() -> u32) {
@@ -122,14 +111,14 @@ impl Loads {
         let mut summaries: Vec<Summary> = registry.finished.iter().filter(is_latest).cloned().collect();
         summaries.extend(registry.active.iter().map(|model| model.summary()));
         drop(registry);
-        summaries.extend(progress::of_source(cache_directory, self.blocks.store.config()));
-        summaries.into_iter().map(|summary| summary.into_status(&self.blocks)).collect()
+        summaries.extend(progress::of_source(cache_directory, self.data.store.config()));
+        summaries.into_iter().map(|summary| summary.into_status(&self.data)).collect()
     }
 
     /// Whether all has been fetched that the opens and reads so far call for.
     pub fn is_idle(&self) -> bool {
         // A chore that ends leaves its wants behind, so the chores are looked at first.
-        self.chores.is_empty() && self.blocks.is_idle()
+        self.chores.is_empty() && self.data.is_idle()
     }
 
     /// What the loads that have been reported did not need to fetch.
@@ -141,21 +130,10 @@ impl Loads {
     pub fn shut_down(&self) {
         let ended = std::mem::take(&mut *self.registry.lock());
         for model in &ended.active {
-            model.tell(None, |load, _| load.conclude());
+            model.tell(|load, _| load.conclude());
             self.learn_from(model);
             self.report(model);
         }
-    }
-
-    /// Whether a model's files in the memory tier may be mapped. `to_come` of its `bytes` are not there yet.
-    pub(super) fn promise_room(&self, model: &str, bytes: u64, to_come: u64, loaders: BTreeSet<u32>) -> bool {
-        let mut promises = self.promises.lock();
-        let promised = promises.entry(model.to_owned()).or_default();
-        promised.loaders.extend(loaders);
-        promised.until = Some(Instant::now() + PROMISE_HOLDS);
-        let fits = promised.promise.renew(bytes.saturating_mul(self.blocks.settings.loader_copies), to_come);
-        tracing::debug!(model, ?fits, "room for a loader's copies beside the memory tier");
-        fits.unwrap_or(false)
     }
 
     /// Reports the loads that have gone quiet, and forgets those that nobody has open.
@@ -179,10 +157,6 @@ impl Loads {
                 }
             }
         }
-        self.promises.lock().retain(|_, promised| {
-            let has_loader = promised.loaders.iter().any(|&pid| pid == 0 || is_alive(pid));
-            has_loader && promised.until.is_some_and(|until| Instant::now() < until)
-        });
     }
 
     fn report(&self, model: &Model) {
@@ -215,7 +189,7 @@ impl Loads {
                 && model.ask(is_awaiting_it)
         };
         for rival in active.iter().filter(is_rival) {
-            rival.tell(None, |load, _| load.recant());
+            rival.tell(|load, _| load.recant());
         }
     }
 
@@ -248,7 +222,7 @@ impl Loads {
 
     fn register(self: &Arc<Self>, registry: &mut Registry, name: String, paths: Vec<String>) {
         let load = Load::new(self.mode, paths.len(), self.readahead, Instant::now());
-        let model = Arc::new(Model::new(name, paths, load, self.blocks.clone()));
+        let model = Arc::new(Model::new(name, paths, load, self.data.clone()));
         registry.members.extend(model.paths.iter().cloned().zip((0..).map(|index| (model.clone(), index))));
         registry.active.push(model.clone());
         if model.paths.len() > 1 {

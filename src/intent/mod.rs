@@ -1,6 +1,6 @@
 //! What a loader means: opens, misses, reads and time go in, and demands come out.
 //!
-//! `load`, `planner`, `account`, `lead`, `hints`, `program`, `turns` and `waiting` are rules, and `habits` and `snapshots` hold
+//! `load`, `planner`, `account`, `hints`, `program`, `turns` and `waiting` are rules, and `habits` and `snapshots` hold
 //! more. They do no I/O and take time as an argument. `loads`, `model`, `reader`, `foresight` and `errands` feed them
 //! and carry out what they say.
 
@@ -11,7 +11,6 @@ mod foresight;
 mod habits;
 pub mod header;
 mod hints;
-mod lead;
 mod load;
 mod loads;
 mod model;
@@ -22,8 +21,6 @@ mod progress;
 mod reader;
 pub mod report;
 pub mod selection;
-#[cfg(test)]
-mod simulation;
 pub mod snapshots;
 mod stopwatch;
 mod streams;

@@ -1,7 +1,8 @@
 //! One model being loaded: its shards, and the demands that carry out its [`Load`].
 
-use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use futures::StreamExt;
@@ -14,7 +15,7 @@ use super::planner::{Fetch, Tensors};
 use super::stopwatch::{Readers, Stopwatch};
 use super::summary::Summary;
 use super::{Loads, header};
-use crate::blocks::{Blob, Blocks, Demand, Holdup, Meter, Pushing};
+use crate::data::{Blob, DataPath, Meter, Prefetch, StallReason};
 use crate::format::Format;
 use crate::origin::Version;
 use crate::status::{ModelStatus, ShardStatus};
@@ -24,8 +25,10 @@ const HEADERS_AT_ONCE: usize = 32;
 pub(super) struct Model {
     pub name: String,
     pub paths: Vec<String>,
-    blocks: Arc<Blocks>,
+    data: Arc<DataPath>,
     state: Mutex<State>,
+    reads: mpsc::Sender<Read>,
+    has_queued_reads: AtomicBool,
     /// Each shard's format, once its header has been read.
     formats: Vec<OnceCell<Option<Format>>>,
     meter: Arc<Meter>,
@@ -33,8 +36,17 @@ pub(super) struct Model {
     started: Instant,
 }
 
+/// A read that the kernel has sent.
+pub(super) struct Read {
+    pub shard: usize,
+    pub bytes: Range<u64>,
+    /// It has to wait for the network.
+    pub missed: bool,
+}
+
 struct State {
     load: Load,
+    reads: mpsc::Receiver<Read>,
     shards: Vec<Shard>,
     fetched_when_active: u64,
     is_fetching: bool,
@@ -50,79 +62,69 @@ struct Shard {
 
 struct Held {
     blob: Arc<Blob>,
-    demand: Demand,
-    trickle: Option<Demand>,
-    recall: Option<Demand>,
-    pushing: Pushing,
-    is_streaming: bool,
+    prefetch: Prefetch,
+    recall: Option<Prefetch>,
 }
 
 impl Held {
     fn new(blob: Arc<Blob>) -> Self {
-        Self {
-            demand: blob.demand(),
-            blob,
-            trickle: None,
-            recall: None,
-            pushing: Pushing::Nothing,
-            is_streaming: false,
-        }
-    }
-}
-
-impl Drop for Held {
-    fn drop(&mut self) {
-        if self.pushing != Pushing::Nothing {
-            self.blob.set_pushing(Pushing::Nothing);
-        }
+        Self { prefetch: blob.prefetch(), blob, recall: None }
     }
 }
 
 impl Model {
-    pub fn new(name: String, paths: Vec<String>, load: Load, blocks: Arc<Blocks>) -> Self {
+    pub fn new(name: String, paths: Vec<String>, load: Load, data: Arc<DataPath>) -> Self {
         let shards = paths.iter().map(|_| Shard::default()).collect();
-        let state = Mutex::new(State { load, shards, fetched_when_active: 0, is_fetching: false, is_reported: false });
+        let (reads, queue) = mpsc::channel();
+        let state = Mutex::new(State {
+            load,
+            reads: queue,
+            shards,
+            fetched_when_active: 0,
+            is_fetching: false,
+            is_reported: false,
+        });
         let formats = paths.iter().map(|_| OnceCell::new()).collect();
-        let stopwatch = Mutex::new(Stopwatch::start(blocks.clone()));
-        Self { name, paths, blocks, state, formats, meter: Arc::default(), stopwatch, started: Instant::now() }
+        let stopwatch = Mutex::new(Stopwatch::start(data.clone()));
+        let (meter, has_queued_reads) = Default::default();
+        Self { name, paths, data, state, reads, has_queued_reads, formats, meter, stopwatch, started: Instant::now() }
     }
 
     pub fn ask<T>(&self, question: impl FnOnce(&Load) -> T) -> T {
         question(&self.state.lock().load)
     }
 
-    /// Tells the load something about a shard, and carries out what it wants in return.
-    pub fn tell(&self, shard: Option<usize>, event: impl FnOnce(&mut Load, Instant)) {
+    /// Notes a read without waiting for the model's lock. The load hears of it before any later event.
+    pub fn queue_read(self: &Arc<Self>, read: Read, loads: &Loads) {
+        let _ = self.reads.send(read);
+        if !self.has_queued_reads.swap(true, Ordering::SeqCst) {
+            let model = self.clone();
+            loads.chores.spawn_on(async move { model.tell(|_, _| ()) }, &loads.runtime);
+        }
+    }
+
+    /// Tells the load of an event, and carries out what it wants in return.
+    pub fn tell(&self, event: impl FnOnce(&mut Load, Instant)) {
         let surroundings =
-            Surroundings { rate: self.blocks.store.link.rate(), available_memory: self.blocks.room().available };
+            Surroundings { rate: self.data.store.link.rate(), buffer_capacity: self.data.buffer_capacity() };
         let mut state = self.state.lock();
         let now = Instant::now();
+        self.has_queued_reads.store(false, Ordering::SeqCst);
+        while let Ok(Read { shard, bytes, missed }) = state.reads.try_recv() {
+            state.load.read(shard, bytes, missed, now);
+        }
         event(&mut state.load, now);
-        let mut concerned: BTreeSet<usize> = shard.into_iter().collect();
         for step in state.load.steps(surroundings, now) {
             tracing::trace!(model = self.name, ?step, "plan");
             match step {
                 Step::Fetch(Fetch { shard, bytes, priority }) => {
-                    concerned.insert(shard);
                     if let Some(held) = self.hold(&mut state.shards[shard]) {
-                        held.demand.want(bytes, priority);
-                    }
-                }
-                Step::Trickle(Fetch { shard, bytes, priority }) => {
-                    concerned.insert(shard);
-                    if let Some(held) = self.hold(&mut state.shards[shard]) {
-                        held.trickle.get_or_insert_with(|| held.blob.demand()).want(bytes, priority);
-                    }
-                }
-                Step::Resume => {
-                    concerned.extend(0..self.paths.len());
-                    for held in state.shards.iter_mut().filter_map(|shard| shard.held.as_mut()) {
-                        held.trickle = None;
+                        held.prefetch.want(bytes, priority);
                     }
                 }
                 Step::Recall(Fetch { shard, bytes, priority }) => {
                     if let Some(held) = self.hold(&mut state.shards[shard]) {
-                        held.recall.get_or_insert_with(|| held.blob.demand()).want(bytes, priority);
+                        held.recall.get_or_insert_with(|| held.blob.prefetch()).want(bytes, priority);
                     }
                 }
                 Step::Recant => {
@@ -133,16 +135,13 @@ impl Model {
                 Step::Abandon => state.shards.iter_mut().for_each(|shard| shard.held = None),
             }
         }
-        for index in concerned {
-            state.pass_on_manner(index);
-        }
     }
 
     /// Waits out the load's timers.
     pub async fn await_deadline(&self) {
         if let Some(deadline) = self.ask(Load::deadline) {
             tokio::time::sleep_until(deadline.into()).await;
-            self.tell(None, |_, _| ());
+            self.tell(|_, _| ());
         }
     }
 
@@ -152,9 +151,8 @@ impl Model {
         state.load.set_size(index, blob.size(), blob.cached_bytes());
         state.shards[index].version = Some(blob.version.clone());
         state.shards[index].held.get_or_insert_with(|| Held::new(blob.clone()));
-        state.load.open(index, pid, Instant::now());
         drop(state);
-        self.tell(Some(index), |_, _| ());
+        self.tell(|load, now| load.open(index, pid, now));
     }
 
     pub fn close(&self, index: usize, pid: u32) {
@@ -169,7 +167,7 @@ impl Model {
 
     /// Returns whether anything is still being fetched for it.
     pub fn tick(&self, is_alive: impl Fn(u32) -> bool) -> bool {
-        self.tell(None, |load, now| load.tick(is_alive, now));
+        self.tell(|load, now| load.tick(is_alive, now));
         let is_at_work = self.time();
         let (mut state, fetched) = (self.state.lock(), self.meter.fetched());
         if std::mem::replace(&mut state.fetched_when_active, fetched) != fetched || is_at_work {
@@ -177,7 +175,7 @@ impl Model {
         }
         (0..self.paths.len()).for_each(|index| state.take_stock(index));
         let mut held = state.shards.iter().filter_map(|shard| shard.held.as_ref());
-        state.is_fetching = !self.blocks.is_idle() && held.any(|held| held.blob.is_wanted());
+        state.is_fetching = !self.data.is_idle() && held.any(|held| held.blob.is_wanted());
         state.is_fetching
     }
 
@@ -204,7 +202,7 @@ impl Model {
     pub async fn note_index_read(self: Arc<Self>, loads: Arc<Loads>, pid: u32, is_for_loading: bool) {
         let read_at = Instant::now();
         self.look_up_all(&loads).await;
-        self.tell(None, |load, _| load.index_read(pid, is_for_loading, read_at));
+        self.tell(|load, _| load.index_read(pid, is_for_loading, read_at));
         self.await_deadline().await;
     }
 
@@ -213,7 +211,7 @@ impl Model {
         let describe = async {
             self.state.lock().load.set_size(index, blob.size(), blob.cached_bytes());
             if blob.is_complete() {
-                self.tell(Some(index), |load, _| load.describe_as_cached(index, blob.size()));
+                self.tell(|load, _| load.describe_as_cached(index, blob.size()));
                 return None;
             }
             let mut tensors = Tensors::default();
@@ -222,7 +220,7 @@ impl Model {
                 tracing::debug!(path = self.paths[index], "served as plain bytes: {reason}");
             }
             let format = layout.ok().and_then(Result::ok).map(|layout| layout.format);
-            self.tell(Some(index), |load, _| load.describe(index, blob.size(), format.map(|_| tensors)));
+            self.tell(|load, _| load.describe(index, blob.size(), format.map(|_| tensors)));
             format
         };
         *self.formats[index].get_or_init(|| describe).await
@@ -276,7 +274,7 @@ impl Model {
         }
         drop(state);
         let has_read = self.stopwatch.lock().sample(&blobs, &self.meter, &readers);
-        has_read || self.blocks.holdup(&blobs).is_some_and(|holdup| holdup != Holdup::Disk)
+        has_read || self.data.stall_reason(&blobs).is_some_and(|stall_reason| stall_reason != StallReason::Disk)
     }
 
     async fn look_up(&self, loads: &Loads, index: usize) -> Option<Arc<Version>> {
@@ -289,7 +287,7 @@ impl Model {
     }
 
     fn blob(&self, version: &Arc<Version>) -> Arc<Blob> {
-        let blob = self.blocks.blob(version);
+        let blob = self.data.blob(version);
         blob.set_meter(self.meter.clone());
         blob
     }
@@ -301,23 +299,11 @@ impl Model {
 }
 
 impl State {
-    /// Tells a shard's blob how it is being read, where that has changed.
-    fn pass_on_manner(&mut self, index: usize) {
-        let Some(held) = &mut self.shards[index].held else { return };
-        if held.pushing != self.load.pushing(index) {
-            held.pushing = self.load.pushing(index);
-            held.blob.set_pushing(held.pushing);
-        }
-        if self.load.is_larger_than_memory() && !std::mem::replace(&mut held.is_streaming, true) {
-            held.demand.set_streaming();
-        }
-    }
-
     /// Notes how much of a shard is here, and lets go of one that has served its purpose.
     fn take_stock(&mut self, index: usize) {
         let Some(held) = &self.shards[index].held else { return };
         self.load.set_size(index, held.blob.size(), held.blob.cached_bytes());
-        if self.load.is_done_with(index) && (self.load.is_larger_than_memory() || !held.blob.is_wanted()) {
+        if self.load.is_done_with(index) && !held.blob.is_wanted() {
             self.shards[index].held = None;
         }
     }

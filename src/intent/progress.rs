@@ -11,7 +11,7 @@ use tokio::task::JoinHandle;
 use super::selection::Selection;
 use super::stopwatch::{self, Readers, Stopwatch};
 use super::summary::Summary;
-use crate::blocks::{Blob, Blocks, Meter, SMALL_FILE};
+use crate::data::{Blob, DataPath, Meter, SMALL_FILE};
 use crate::origin::{Source, StoreConfig, Version};
 use crate::records;
 use crate::status::{ModelStatus, ShardStatus};
@@ -44,8 +44,8 @@ pub(super) struct Progress {
 }
 
 impl Progress {
-    pub fn start(cache_directory: &Path, blocks: &Arc<Blocks>, selection: &Selection) -> Self {
-        let (config, meter) = (blocks.store.config(), Arc::<Meter>::default());
+    pub fn start(cache_directory: &Path, data: &Arc<DataPath>, selection: &Selection) -> Self {
+        let (config, meter) = (data.store.config(), Arc::<Meter>::default());
         selection.blobs.iter().for_each(|blob| blob.set_meter(meter.clone()));
         let key = |path: &str| format!("{}{path}", config.source.prefix);
         let large = selection.blobs.iter().filter(|blob| blob.size() > SMALL_FILE).take(MOST_FILES);
@@ -69,7 +69,7 @@ impl Progress {
             file: cache_directory.join(DIRECTORY).join(records::digest(&(&store, &status.name))),
             record: Record { store, status, versions },
             meter,
-            stopwatch: Stopwatch::start(blocks.clone()),
+            stopwatch: Stopwatch::start(data.clone()),
             started: Instant::now(),
             last_sample: Instant::now(),
             writing: None,

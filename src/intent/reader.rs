@@ -2,14 +2,16 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use weightfs_cache::{BLOCK_SIZE, Object};
+use weightfs_cache::BLOCK_SIZE;
 
 use super::hints::{CONFIG, PIPELINE_INDEX};
-use super::model::Model;
+use super::load::Load;
+use super::model::{Model, Read};
 use super::{Loads, Mode, waiting};
-use crate::blocks::{Blob, Demand, Gathering, Joined, Priority, Role, SMALL_FILE};
+use crate::data::{BackingFile, Blob, Membership, PinnedBuffer, Prefetch, Priority, SMALL_FILE};
 use crate::format;
 use crate::origin::Result;
 use crate::text::split_path;
@@ -24,17 +26,27 @@ pub struct Reader {
     loads: Arc<Loads>,
     membership: Option<(Arc<Model>, usize)>,
     pid: u32,
-    demand: Demand,
-    _opener: Joined,
+    prefetch: Prefetch,
+    /// An engine copies each shard to the GPU, and then lets go of it.
+    is_engine: AtomicBool,
+    _reader: Membership,
 }
 
 impl Reader {
     pub(super) fn new(blob: Arc<Blob>, loads: Arc<Loads>, membership: Option<(Arc<Model>, usize)>, pid: u32) -> Self {
-        let opener = blob.join(Role::Opener);
+        let reader = blob.join_readers();
         if let Some((model, index)) = &membership {
             model.open(*index, &blob, pid);
         }
-        Self { demand: blob.demand(), blob, loads, membership, pid, _opener: opener }
+        Self {
+            prefetch: blob.prefetch(),
+            blob,
+            loads,
+            membership,
+            pid,
+            is_engine: AtomicBool::new(false),
+            _reader: reader,
+        }
     }
 
     /// Fails if the file cannot be had, as far as that shows soon.
@@ -43,7 +55,7 @@ impl Reader {
             if !self.blob.lacks(&(0..self.blob.size().min(1))) {
                 return Ok(());
             }
-            let is_down = self.loads.blocks.store.outage() > FIRST_BLOCK_WAIT;
+            let is_down = self.loads.data.store.outage() > FIRST_BLOCK_WAIT;
             let patience = if is_down { Duration::ZERO } else { FIRST_BLOCK_WAIT };
             tokio::time::timeout(patience, self.blob.read(0..1, |_| ())).await.unwrap_or(Ok(()))
         };
@@ -59,7 +71,7 @@ impl Reader {
             return;
         }
         if self.membership.is_none() && !format::is_weights(path) {
-            self.demand.want(0..SMALL_FILE, Priority::Urgent);
+            self.prefetch.want(0..SMALL_FILE, Priority::Urgent);
         }
         match &self.membership {
             _ if [CONFIG, PIPELINE_INDEX].contains(&split_path(path).1) => self.study_config().await,
@@ -75,7 +87,7 @@ impl Reader {
         loads.errands.fetch_companions(path);
         let visitor = loads.visitor(self.pid, path).await;
         loads.hints.lock().note_open(&visitor, path, Instant::now());
-        if split_path(path).1 == CONFIG && !loads.blocks.settings.offline {
+        if split_path(path).1 == CONFIG && !loads.data.settings.offline {
             loads.chores.spawn(loads.clone().follow_config(path.clone(), self.pid, visitor.program));
         }
     }
@@ -92,7 +104,8 @@ impl Reader {
         let (loads, path) = (&self.loads, &self.blob.version.path);
         let (format, visitor) = tokio::join!(model.format(index, &self.blob), loads.visitor(self.pid, path));
         let (clues, mut is_first) = (loads.hints.lock().clues_for(&visitor, path, Instant::now()), false);
-        model.tell(Some(index), |load, now| {
+        self.is_engine.store(clues.is_engine, Ordering::Relaxed);
+        model.tell(|load, now| {
             is_first = load.note_program(visitor.program.as_ref(), clues);
             load.studied(index, self.pid, format, clues, now);
         });
@@ -105,71 +118,58 @@ impl Reader {
         model.await_deadline().await;
     }
 
-    pub fn note_read(&self, bytes: &Range<u64>) {
+    /// `missed` says that the read has to wait for the network.
+    pub fn note_read(&self, bytes: &Range<u64>, missed: bool) {
         let Some((model, index)) = &self.membership else { return };
-        let (missed, arrived_from) = (self.blob.lacks(bytes), self.blob.arrived_from(bytes.start));
         tracing::trace!(path = self.blob.version.path, start = bytes.start, end = bytes.end, missed, "read");
-        model.tell(Some(*index), |load, now| load.read(*index, bytes.clone(), missed, arrived_from, now));
+        model.queue_read(Read { shard: *index, bytes: bytes.clone(), missed }, &self.loads);
     }
 
-    /// The file that the kernel can read in our place, if there is one now.
-    pub fn whole_file(&self) -> Option<Arc<Object>> {
+    /// The size of the model that the file is part of.
+    pub fn model_bytes(&self) -> u64 {
+        self.membership.as_ref().map_or(self.blob.size(), |(model, _)| model.ask(Load::bytes))
+    }
+
+    /// The file that the kernel can read in our place, if there is one. If `may_wait`, and all of the file is wanted and
+    /// can be pinned, this waits for it to arrive.
+    pub async fn backing_file(&self, may_wait: bool) -> Option<BackingFile> {
+        let blob = &self.blob;
         // Small files gain nothing from passthrough, and FUSE reads are checked against their checksums.
-        if self.blob.size() < BLOCK_SIZE || !self.blob.is_complete() || self.must_be_watched() {
+        if blob.size() < BLOCK_SIZE || self.must_be_watched() {
             return None;
         }
-        let is_in_memory = self.blob.gathering() == Gathering::Done && !self.loads.blocks.settings.is_cache_in_memory;
-        let in_memory = (is_in_memory && self.may_map_memory()).then(|| self.blob.whole_in_memory());
-        in_memory.flatten().or_else(|| self.blob.sealed_on_disk())
+        if let Some(sealed) = blob.is_on_disk().then(|| blob.sealed_on_disk()).flatten() {
+            return Some(sealed);
+        }
+        let is_wanted = self.membership.as_ref().is_some_and(|(model, index)| model.ask(|load| load.is_whole(*index)));
+        if blob.is_in_memory() || may_wait && is_wanted && !blob.is_on_disk() {
+            let buffer = blob.pin(self.loads.data.settings.loaders_let_go || self.is_engine.load(Ordering::Relaxed))?;
+            self.wait_until_complete(&buffer).await;
+            return buffer.into_backing_file();
+        }
+        tokio::time::timeout(CHECK_WAIT, blob.check_on_disk()?).await.ok()?.ok()?
     }
 
-    /// Like [`Self::whole_file`], but waits for the file to arrive if `may_gather` and that pays, or to be checked.
-    pub async fn await_whole_file(&self, may_gather: bool) -> Option<Arc<Object>> {
-        let is_cache_in_memory = self.loads.blocks.settings.is_cache_in_memory;
-        let is_whole = self.membership.as_ref().is_some_and(|(model, index)| model.ask(|load| load.is_whole(*index)));
-        let is_lacking = matches!(self.blob.gathering(), Gathering::Lacking(_));
-        if may_gather && is_whole && is_lacking && (is_cache_in_memory || self.may_map_memory()) {
-            self.gather().await;
-        }
-        if let Some(whole) = tokio::task::block_in_place(|| self.whole_file()) {
-            return Some(whole);
-        }
-        let check =
-            (self.blob.size() >= BLOCK_SIZE && !self.must_be_watched()).then(|| self.blob.check_on_disk())??;
-        let patience = if is_cache_in_memory { Duration::MAX } else { CHECK_WAIT };
-        tokio::time::timeout(patience, check).await.ok()?.ok()?
-    }
-
-    async fn gather(&self) {
-        let (start, _gatherer) = (Instant::now(), self.blob.join(Role::Gatherer));
-        let Gathering::Lacking(at_first) = self.blob.gathering() else { return };
-        let demand = self.blob.demand();
-        demand.want(0..self.blob.size(), Priority::Soon);
+    /// Returns early once the wait has stopped being worthwhile.
+    async fn wait_until_complete(&self, buffer: &PinnedBuffer) {
+        let (start, at_first, prefetch) = (Instant::now(), buffer.missing_bytes(), self.blob.prefetch());
+        prefetch.want(0..self.blob.size(), Priority::Soon);
         loop {
-            let changed = self.blob.changed();
-            let Gathering::Lacking(lacking) = self.blob.gathering() else { return };
+            let (changed, missing) = (self.blob.changed(), buffer.missing_bytes());
             let is_failing =
-                self.blob.failure_since(start).is_some() || self.loads.blocks.store.outage() > FIRST_BLOCK_WAIT;
-            if is_failing || !waiting::is_worth_waiting(start.elapsed(), at_first.saturating_sub(lacking), lacking) {
+                self.blob.failure_since(start).is_some() || self.loads.data.store.outage() > FIRST_BLOCK_WAIT;
+            let is_worthwhile = waiting::is_worth_waiting(start.elapsed(), at_first.saturating_sub(missing), missing);
+            if missing == 0 || is_failing || !is_worthwhile || !buffer.still_fits() {
                 return;
             }
-            let _ = tokio::time::timeout(waiting::OBSERVATION / 4, changed).await;
+            if !buffer.copy_from_disk().await {
+                changed.await;
+            }
         }
     }
 
     fn must_be_watched(&self) -> bool {
         self.membership.as_ref().is_some_and(|(model, index)| model.ask(|load| load.needs_to_see_reads(*index)))
-    }
-
-    fn may_map_memory(&self) -> bool {
-        match &self.membership {
-            Some((model, _)) => {
-                let (bytes, missing) = model.ask(|load| (load.bytes(), load.missing_bytes()));
-                let loaders = model.ask(|load| load.loaders().clone());
-                self.loads.promise_room(&model.name, bytes, missing, loaders)
-            }
-            None => self.loads.promise_room(&self.blob.version.path, self.blob.size(), 0, [self.pid].into()),
-        }
     }
 }
 

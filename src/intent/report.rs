@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::examine::{Contents, Finding, HEADERS_AT_ONCE, Problem};
 use super::selection::files_of;
-use crate::blocks::Blocks;
+use crate::data::DataPath;
 use crate::format::{self, Format};
 use crate::origin::Version;
 
@@ -41,15 +41,15 @@ pub struct Tensor {
 }
 
 impl Report {
-    pub async fn of(blocks: &Arc<Blocks>, target: &str, most_files: usize) -> anyhow::Result<Self> {
-        let files = files_of(blocks, target).await?;
+    pub async fn of(data: &Arc<DataPath>, target: &str, most_files: usize) -> anyhow::Result<Self> {
+        let files = files_of(data, target).await?;
         ensure!(files.len() <= most_files, "it holds over {most_files} files; name one model's folder");
-        let mut contents = Contents::read(blocks, target, &files).await?;
+        let mut contents = Contents::read(data, target, &files).await?;
         let mut problems = std::mem::take(&mut contents.bad_indexes);
         problems.append(&mut contents.missing);
         let sizes: Vec<(&str, u64)> = files.iter().map(|file| (&*file.path, file.size)).collect();
         let chosen = files.iter().zip(format::choose_weights(&sizes));
-        let reads: Vec<_> = chosen.map(|(file, is_chosen)| read_shard(blocks, &contents, file, is_chosen)).collect();
+        let reads: Vec<_> = chosen.map(|(file, is_chosen)| read_shard(data, &contents, file, is_chosen)).collect();
         let mut shards = Vec::new();
         for (shard, problem) in
             stream::iter(reads).buffered(HEADERS_AT_ONCE).collect::<Vec<_>>().await.into_iter().flatten()
@@ -58,7 +58,7 @@ impl Report {
             shards.push(shard);
         }
         ensure!(!shards.is_empty() || !problems.is_empty(), "it holds no weight files");
-        let source = &blocks.store.config().source;
+        let source = &data.store.config().source;
         let paths = shards.iter_mut().map(|shard| &mut shard.path);
         for path in paths.chain(problems.iter_mut().map(|problem| &mut problem.path)) {
             path.insert_str(0, &source.prefix);
@@ -68,12 +68,12 @@ impl Report {
 }
 
 async fn read_shard(
-    blocks: &Arc<Blocks>,
+    data: &Arc<DataPath>,
     contents: &Contents,
     file: &Arc<Version>,
     is_chosen: bool,
 ) -> Option<(Shard, Option<Problem>)> {
-    let (blob, mut tensors) = (blocks.blob(file), Vec::new());
+    let (blob, mut tensors) = (data.blob(file), Vec::new());
     let cached_bytes = blob.cached_bytes();
     let mut collect = |format::Tensor { name, dtype, shape, bytes }: format::Tensor<'_>| {
         let (name, dtype, shape) = (name.to_owned(), dtype.to_owned(), shape.to_vec());

@@ -8,7 +8,7 @@ use futures::stream::{self, StreamExt, TryStreamExt};
 use globset::GlobSet;
 
 use super::examine::{Contents, HEADERS_AT_ONCE, Problem};
-use crate::blocks::{Blob, Blocks};
+use crate::data::{Blob, DataPath};
 use crate::format;
 use crate::origin::{ErrorKind, Store, Version};
 use crate::text::{below, join_path, split_path};
@@ -17,8 +17,8 @@ const MAX_FILES: usize = 20_000;
 const PROBLEMS_NAMED: usize = 5;
 
 /// The files at or below `path`. An index or a shard stands for its whole set.
-pub async fn files_of(blocks: &Arc<Blocks>, path: &str) -> anyhow::Result<Vec<Arc<Version>>> {
-    let (store, limit) = (&blocks.store, blocks.settings.read_timeout);
+pub async fn files_of(data: &Arc<DataPath>, path: &str) -> anyhow::Result<Vec<Arc<Version>>> {
+    let (store, limit) = (&data.store, data.settings.read_timeout);
     let inside = match store.list_all(&join_path(path, ""), MAX_FILES, limit).await {
         Err(error) if error.kind == ErrorKind::Denied && !path.is_empty() => Vec::new(),
         listed => listed?.with_context(|| format!("it holds over {MAX_FILES} files; name one model's folder"))?,
@@ -31,7 +31,7 @@ pub async fn files_of(blocks: &Arc<Blocks>, path: &str) -> anyhow::Result<Vec<Ar
     let mut paths = format::shard_set(path).map(|set| set.paths()).unwrap_or_default();
     if format::is_index(path) {
         // The examination reports an index that cannot be read.
-        paths = super::header::read_index(&blocks.blob(&named)).await?.unwrap_or_default();
+        paths = super::header::read_index(&data.blob(&named)).await?.unwrap_or_default();
     }
     let others = paths.iter().filter(|other| *other != path).map(|other| existing(store, other, limit));
     let others: Vec<_> = stream::iter(others.collect::<Vec<_>>()).buffered(HEADERS_AT_ONCE).try_collect().await?;
@@ -74,13 +74,13 @@ pub struct Selection {
 }
 
 impl Selection {
-    pub async fn new(blocks: &Arc<Blocks>, target: &str, filter: Filter) -> anyhow::Result<Self> {
-        let listed = files_of(blocks, target).await?;
+    pub async fn new(data: &Arc<DataPath>, target: &str, filter: Filter) -> anyhow::Result<Self> {
+        let listed = files_of(data, target).await?;
         let (blobs, left_out) = (Vec::new(), Vec::new());
         let mut selection = Self { target: target.to_owned(), listed, blobs, left_out, filter };
         for (version, verdict) in selection.listed.iter().zip(selection.choose(&[])) {
             match verdict {
-                Some(true) => selection.blobs.push(blocks.blob(version)),
+                Some(true) => selection.blobs.push(data.blob(version)),
                 Some(false) => selection.left_out.push(version.clone()),
                 None => {}
             }
@@ -89,10 +89,10 @@ impl Selection {
     }
 
     /// Fails if the chosen files would not load.
-    pub async fn ensure_sound(&self, blocks: &Arc<Blocks>) -> anyhow::Result<()> {
+    pub async fn ensure_sound(&self, data: &Arc<DataPath>) -> anyhow::Result<()> {
         let is_allowed = |file: &&Arc<Version>| !format::is_index(&file.path) || self.allows(&file.path);
         let files: Vec<_> = self.listed.iter().filter(is_allowed).cloned().collect();
-        let mut contents = Contents::read(blocks, &self.target, &files).await?;
+        let mut contents = Contents::read(data, &self.target, &files).await?;
         let (mut problems, missing) =
             (std::mem::take(&mut contents.bad_indexes), std::mem::take(&mut contents.missing));
         let verdicts = self.choose(&missing).split_off(self.listed.len());

@@ -4,16 +4,18 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use nix::time::ClockId;
+
 use super::account::{Account, Sample};
 use super::process::Usage;
-use crate::blocks::{Blob, Blocks, Meter};
+use crate::data::{Blob, DataPath, Meter};
 use crate::status::Diagnosis;
 
 /// How far apart samples should be.
 pub(super) const INTERVAL: Duration = Duration::from_millis(100);
 
 pub(super) struct Stopwatch {
-    blocks: Arc<Blocks>,
+    data: Arc<DataPath>,
     account: Account,
     last_sample: Instant,
     /// The meter as of the last sample: in all, and from the fleet.
@@ -22,6 +24,8 @@ pub(super) struct Stopwatch {
     fleet_share: f64,
     usages: HashMap<u32, Usage>,
     read_from_disks: u64,
+    /// The processor time of this process, as of the last sample.
+    own_processor_time: Duration,
 }
 
 /// Who may be reading the part of a model that was cached. Passthrough hides their reads, but not what these cost them.
@@ -33,16 +37,17 @@ pub(super) struct Readers {
 }
 
 impl Stopwatch {
-    pub fn start(blocks: Arc<Blocks>) -> Self {
-        let has_fleet = blocks.store.fleet.as_ref().is_some_and(|fleet| fleet.usable_members() > 0);
+    pub fn start(data: Arc<DataPath>) -> Self {
+        let has_fleet = data.store.fleet.as_ref().is_some_and(|fleet| fleet.usable_members() > 0);
         Self {
-            blocks,
+            data,
             account: Account::default(),
             last_sample: Instant::now(),
             fetched: (0, 0),
             fleet_share: has_fleet.into(),
             usages: HashMap::new(),
             read_from_disks: 0,
+            own_processor_time: own_processor_time(),
         }
     }
 
@@ -56,10 +61,10 @@ impl Stopwatch {
         }
         let used = self.usage_since_last_sample(readers);
         let sample = Sample {
-            holdup: self.blocks.holdup(blobs),
-            failing_share: self.blocks.failing_share(),
+            stall_reason: self.data.stall_reason(blobs),
+            failing_share: self.data.failing_share(),
             fleet_share: self.fleet_share,
-            is_short_of_processors: self.blocks.is_short_of_processors(),
+            is_short_of_processors: self.is_short_of_processors(time),
             is_waiting_for_cached_bytes: used.read_from_disks > 0 && used.processor < time / 2,
         };
         self.account.add(sample, time);
@@ -67,7 +72,13 @@ impl Stopwatch {
     }
 
     pub fn diagnose(&self, seconds: f64) -> Diagnosis {
-        self.account.diagnose(seconds, self.blocks.settings.rate_limit.is_some())
+        self.account.diagnose(seconds, self.data.settings.rate_limit.is_some())
+    }
+
+    /// Whether this process has used nearly all the processors that it may, in the `time` since the last sample.
+    fn is_short_of_processors(&mut self, time: Duration) -> bool {
+        let before = std::mem::replace(&mut self.own_processor_time, own_processor_time());
+        self.own_processor_time - before > time.mul_f64(0.85 * self.data.settings.cores as f64)
     }
 
     fn usage_since_last_sample(&mut self, readers: &Readers) -> Usage {
@@ -83,4 +94,8 @@ impl Stopwatch {
         self.read_from_disks += used.read_from_disks;
         used
     }
+}
+
+fn own_processor_time() -> Duration {
+    ClockId::CLOCK_PROCESS_CPUTIME_ID.now().map_or(Duration::ZERO, Duration::from)
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::blocks::Blocks;
+use crate::data::DataPath;
 use crate::origin::Version;
 use crate::status::ModelStatus;
 use crate::text;
@@ -16,11 +16,11 @@ pub(super) struct Summary {
 
 impl Summary {
     /// Counts what is cached afresh, since shards are evicted and warmed without the load's knowing.
-    pub fn into_status(self, blocks: &Blocks) -> ModelStatus {
+    pub fn into_status(self, data: &DataPath) -> ModelStatus {
         let Self { mut status, versions } = self;
         for (shard, version) in status.shards.iter_mut().zip(versions) {
             (shard.cached_bytes, shard.in_memory_bytes) =
-                version.map_or((0, 0), |version| blocks.bytes_on_disk_and_in_memory(&version));
+                version.map_or((0, 0), |version| data.bytes_on_disk_and_in_memory(&version));
         }
         status.cached_bytes = status.shards.iter().map(|shard| shard.cached_bytes).sum();
         status.in_memory_bytes = status.shards.iter().map(|shard| shard.in_memory_bytes).sum();

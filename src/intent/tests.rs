@@ -10,7 +10,6 @@ use super::load::{Load, Step, Surroundings};
 use super::planner::Tensors;
 use super::process::Process;
 use super::waiting::is_worth_waiting;
-use crate::blocks::Pushing;
 use crate::format::{self, Format};
 
 const MIB: u64 = 1 << 20;
@@ -31,11 +30,11 @@ struct Rig {
 }
 
 impl Rig {
-    fn new(mode: Mode, sizes: &[u64], available_memory: u64) -> Self {
+    fn new(mode: Mode, sizes: &[u64], buffer_capacity: u64) -> Self {
         let now = Instant::now();
         let mut load = Load::new(mode, sizes.len(), 512 << 10, now);
         sizes.iter().enumerate().for_each(|(shard, &size)| load.set_size(shard, size, 0));
-        let surroundings = Surroundings { rate: 1250e6, available_memory };
+        let surroundings = Surroundings { rate: 1250e6, buffer_capacity };
         Self { load, now, surroundings, fetched: vec![RangeSet::new(); sizes.len()], others: Vec::new() }
     }
 
@@ -53,8 +52,8 @@ impl Rig {
         self.follow();
     }
 
-    fn read(&mut self, shard: usize, bytes: Range<u64>, missed: bool, arrived_from: u64) {
-        self.load.read(shard, bytes.clone(), missed, arrived_from, self.now);
+    fn read(&mut self, shard: usize, bytes: Range<u64>, missed: bool) {
+        self.load.read(shard, bytes.clone(), missed, self.now);
         self.fetched[shard].insert(bytes);
         self.follow();
     }
@@ -118,7 +117,7 @@ fn replay(trace: &Trace) -> (u64, u64, Vec<bool>) {
                 known_whole[*index].get_or_insert(rig.load.is_whole(*index));
             }
             ("close", true) => rig.load.close(*index, LOADER),
-            ("read" | "miss", true) => rig.read(*index, *first..*second, kind == "miss", 0),
+            ("read" | "miss", true) => rig.read(*index, *first..*second, kind == "miss"),
             _ => {}
         }
     }
@@ -190,54 +189,10 @@ fn a_miss_in_what_had_arrived_asks_for_what_follows_it_again() {
     let mut rig = Rig::new(Mode::Model, &[GIB], 100 * GIB);
     rig.open(0);
     rig.fetched[0].clear();
-    rig.read(0, 0..MIB, true, 0);
+    rig.read(0, 0..MIB, true);
     assert_eq!(rig.bytes(), MIB, "one read is no run");
-    (1..4).for_each(|at| rig.read(0, at * MIB..(at + 1) * MIB, true, 0));
+    (1..4).for_each(|at| rig.read(0, at * MIB..(at + 1) * MIB, true));
     assert_eq!(rig.bytes(), 17 * 4 * MIB);
-}
-
-#[test]
-fn the_lead_is_bounded_whether_reads_are_seen_or_hidden_by_pushes() {
-    for is_pushed in [false, true] {
-        let mut rig = Rig::new(Mode::Model, &[10 * GIB; 2], 4 * GIB);
-        let (mut consumed, mut misses) = (0, 0);
-        for shard in 0..2 {
-            rig.load.describe(shard, 10 * GIB, None);
-            rig.open(shard);
-            for at in (0..10 * GIB).step_by(MIB as usize) {
-                let missed = !rig.fetched[shard].contains(&at);
-                if missed || !is_pushed {
-                    rig.read(shard, at..at + MIB, missed, 0);
-                }
-                (consumed, misses) = (consumed + MIB, misses + u64::from(missed));
-                assert!(rig.bytes() <= consumed + 4 * GIB / 20 + 16 * MIB, "at {at} of shard {shard}");
-            }
-        }
-        assert!(misses < if is_pushed { 120 } else { 5 }, "{misses} misses");
-    }
-}
-
-#[test]
-fn touching_every_tensor_of_a_model_larger_than_memory_fetches_little() {
-    let mut rig = Rig::new(Mode::Auto, &[50 * GIB], 4 * GIB);
-    let (mut tensors, starts) = (Tensors::default(), (0..50 * GIB).step_by(128 * MIB as usize));
-    starts.clone().for_each(|at| tensors.add(&format!("layers.{}.weight", at / GIB), at..at + 128 * MIB));
-    rig.load.describe(0, 50 * GIB, Some(tensors));
-    rig.open(0);
-    starts.for_each(|at| rig.read(0, at..at + MIB, true, at));
-    assert!(rig.load.is_whole(0) && rig.bytes() < GIB, "{}", rig.bytes());
-}
-
-#[test]
-fn a_lazily_mapped_model_that_is_larger_than_memory_trickles_in_until_it_is_read() {
-    let mut rig = Rig::new(Mode::Model, &[10 * GIB], 4 * GIB);
-    rig.open(0);
-    assert_eq!((rig.load.pushing(0), rig.bytes()), (Pushing::Everything, 0));
-    rig.pass(6, true);
-    assert!(matches!(&rig.others[..], [Step::Trickle(fetch)] if fetch.bytes == (0..10 * GIB)));
-    assert_eq!(rig.load.pushing(0), Pushing::Nothing);
-    rig.read(0, 0..MIB, false, 0);
-    assert_eq!((rig.others.last(), rig.load.pushing(0)), (Some(&Step::Resume), Pushing::Everything));
 }
 
 #[test]

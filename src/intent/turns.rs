@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use crate::blocks::SMALL_FILE;
+use crate::data::SMALL_FILE;
 use crate::origin::Version;
 use crate::text::split_path;
 use crate::tree::Files;

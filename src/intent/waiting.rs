@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 /// A rate says nothing until connections have opened and the window has grown.
-pub(super) const OBSERVATION: Duration = Duration::from_secs(2);
+const OBSERVATION: Duration = Duration::from_secs(2);
 /// Past this, a loader loses more by not working on the first tensors than it gains from huge pages.
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
 

@@ -10,8 +10,8 @@ use weightfs_cache::Entry;
 
 use super::progress::Progress;
 use super::selection::Selection;
-use crate::blocks::{Blob, Blocks, Keeping, Priority};
 use crate::catalog::{self, Label};
+use crate::data::{Blob, DataPath, Priority, Warming};
 use crate::status::Diagnosis;
 use crate::text::{self, is_within};
 
@@ -21,8 +21,8 @@ const PROGRESS: Duration = Duration::from_millis(25);
 const EARLIER_REFUSALS: Duration = Duration::from_secs(1);
 
 /// Refuses files that cannot all be in the cache together with what is pinned, apart from the pins `to_release`.
-pub fn ensure_room(blocks: &Blocks, blobs: &[Arc<Blob>], to_release: &[Entry]) -> anyhow::Result<()> {
-    let (cache, total) = (&blocks.cache, blobs.iter().map(|blob| blob.size()).sum::<u64>());
+pub fn ensure_room(data: &DataPath, blobs: &[Arc<Blob>], to_release: &[Entry]) -> anyhow::Result<()> {
+    let (cache, total) = (&data.cache, blobs.iter().map(|blob| blob.size()).sum::<u64>());
     let uncounted: HashSet<&str> =
         blobs.iter().map(|blob| blob.name()).chain(to_release.iter().map(|entry| &*entry.name)).collect();
     let pinned = cache.list().into_iter().filter(|entry| entry.pinned && !uncounted.contains(&*entry.name));
@@ -36,15 +36,15 @@ pub fn ensure_room(blocks: &Blocks, blobs: &[Arc<Blob>], to_release: &[Entry]) -
 }
 
 /// The pinned objects of the selection's target that the bucket has since replaced or deleted.
-pub fn outdated_pins(cache_directory: &Path, blocks: &Blocks, selection: &Selection) -> Vec<Entry> {
-    let config = blocks.store.config();
+pub fn outdated_pins(cache_directory: &Path, data: &DataPath, selection: &Selection) -> Vec<Entry> {
+    let config = data.store.config();
     let listed: Vec<Label> = selection.listed.iter().map(|version| Label::new(config, version)).collect();
     let names: HashSet<String> = listed.iter().map(Label::name).collect();
     let keys: HashSet<&str> = listed.iter().map(|label| &*label.key).collect();
     let target = format!("{}{}", config.source.prefix, selection.target);
     let is_concerned =
         |label: &Label| label.is_in(config) && (is_within(&target, &label.key) || keys.contains(&*label.key));
-    let mut pinned = catalog::labelled(&blocks.cache, cache_directory);
+    let mut pinned = catalog::labelled(&data.cache, cache_directory);
     pinned.retain(|(_, entry)| entry.pinned && !names.contains(&entry.name));
     let (concerned, others): (Vec<_>, Vec<_>) = pinned.into_iter().partition(|(label, _)| is_concerned(label));
     // Another revision may have been warmed with the same content.
@@ -53,9 +53,9 @@ pub fn outdated_pins(cache_directory: &Path, blocks: &Blocks, selection: &Select
     concerned.into_iter().map(|(_, entry)| entry).filter(|entry| !still_needed.contains(&entry.name)).collect()
 }
 
-pub fn release(blocks: &Blocks, pins: &[Entry]) -> anyhow::Result<()> {
+pub fn release(data: &DataPath, pins: &[Entry]) -> anyhow::Result<()> {
     for entry in pins {
-        match blocks.cache.set_pinned(&entry.name, entry.size, false) {
+        match data.cache.set_pinned(&entry.name, entry.size, false) {
             Ok(()) | Err(weightfs_cache::Error::Absent) => {}
             Err(error) => return Err(error).context("cannot release the pin of the old version"),
         }
@@ -64,22 +64,22 @@ pub fn release(blocks: &Blocks, pins: &[Entry]) -> anyhow::Result<()> {
 }
 
 /// Makes a selection that has been filled the version that offline mounts show.
-pub fn record(cache_directory: &Path, blocks: &Blocks, selection: &Selection) -> anyhow::Result<()> {
-    catalog::warmed::record(cache_directory, blocks.store.config(), &selection.listed)
+pub fn record(cache_directory: &Path, data: &DataPath, selection: &Selection) -> anyhow::Result<()> {
+    catalog::warmed::record(cache_directory, data.store.config(), &selection.listed)
         .with_context(|| format!("cannot write to {cache_directory:?}"))
 }
 
 /// Returns when every blob is whole and durable on the disk. `show` is told how many bytes are there.
 pub async fn fill(
     cache_directory: &Path,
-    blocks: &Arc<Blocks>,
+    data: &Arc<DataPath>,
     selection: &Selection,
     mut show: impl FnMut(u64),
 ) -> anyhow::Result<Diagnosis> {
-    let mut progress = tokio::task::block_in_place(|| Progress::start(cache_directory, blocks, selection));
+    let mut progress = tokio::task::block_in_place(|| Progress::start(cache_directory, data, selection));
     let report = || {
         progress.tick(&selection.blobs);
-        show(selection.blobs.iter().map(|blob| blob.stored_bytes()).sum());
+        show(selection.blobs.iter().map(|blob| blob.bytes_on_disk()).sum());
     };
     let outcome = keep_all(&selection.blobs, report).await;
     let status = progress.finish().await;
@@ -88,27 +88,26 @@ pub async fn fill(
 
 async fn keep_all(blobs: &[Arc<Blob>], mut report: impl FnMut()) -> anyhow::Result<()> {
     let start = Instant::now();
-    let keepers: Vec<_> =
-        tokio::task::block_in_place(|| blobs.iter().map(|blob| (blob.keep(), blob.demand())).collect());
-    let mut unfinished: Vec<_> = blobs.iter().zip(&keepers).collect();
+    let warmers: Vec<_> = blobs.iter().map(|blob| (blob.join_warmers(), blob.prefetch())).collect();
+    let mut unfinished: Vec<_> = blobs.iter().zip(&warmers).collect();
     loop {
         report();
         let mut still_unfinished = Vec::new();
-        for (blob, keeper) in unfinished {
+        for (blob, warmer) in unfinished {
             if let Some(error) = blob.failure_since(start) {
                 return Err(error).with_context(|| format!("cannot read {}", blob.version.path));
             }
-            match blob.keeping() {
-                Keeping::Done => continue,
-                Keeping::UnderWay => {}
-                Keeping::Unwanted => keeper.1.want(0..u64::MAX, Priority::Guess),
-                // Joining the keepers again makes the blob try the disk again.
-                Keeping::DiskRefuses if start.elapsed() < EARLIER_REFUSALS => drop(blob.keep()),
-                Keeping::DiskRefuses => bail!(
+            match blob.warming() {
+                Warming::Done => continue,
+                Warming::UnderWay => {}
+                Warming::Unwanted => warmer.1.want(0..u64::MAX, Priority::Guess),
+                // Joining the warmers again makes the blob try the disk again.
+                Warming::DiskRefuses if start.elapsed() < EARLIER_REFUSALS => drop(blob.join_warmers()),
+                Warming::DiskRefuses => bail!(
                     "the cache disk is full, failing, or taken by models in use; free some space or choose another --cache"
                 ),
             }
-            still_unfinished.push((blob, keeper));
+            still_unfinished.push((blob, warmer));
         }
         unfinished = still_unfinished;
         if unfinished.is_empty() {

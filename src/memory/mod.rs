@@ -1,10 +1,9 @@
-//! The machine's memory: how much there is, and borrowing some of it.
+//! The machine's memory: how much is spare, the tmpfs for buffers, and what other mounts have taken.
 
-mod promises;
-mod room;
-mod roster;
-mod tier;
+mod directory;
+mod headroom;
+mod registry;
 
-pub use promises::Promise;
-pub use room::{Room, default_target};
-pub use tier::MemoryTier;
+pub use directory::MemoryDirectory;
+pub use headroom::{Headroom, default_target};
+pub use registry::{ProcessRegistry, Registration};

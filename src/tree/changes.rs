@@ -155,7 +155,7 @@ impl Tree {
         let mut outcomes: Vec<_> = deletions.buffer_unordered(OBJECTS_AT_ONCE).collect().await;
         // Some stores have real folders, which must be empty to be removed.
         for marker in moved.markers.iter().rev() {
-            outcomes.push(self.blocks.store.writer()?.delete_marker(marker).await);
+            outcomes.push(self.data.store.writer()?.delete_marker(marker).await);
         }
         if moved.is_folder {
             self.listings.forget_below(&moved.from);
@@ -222,7 +222,7 @@ impl Tree {
         self.times.touch(split_path(&copy.path).0);
         match original {
             Some(original) if draft.is_none() => {
-                tokio::task::block_in_place(|| self.blocks.share(&original, &copy));
+                tokio::task::block_in_place(|| self.data.share(&original, &copy));
                 moved.copies.insert(from.to_owned(), (original, copy));
             }
             original => moved.outdated.extend(original),
@@ -231,9 +231,9 @@ impl Tree {
     }
 
     pub(super) async fn delete(&self, version: &Version) -> origin::Result<()> {
-        let outcome = self.blocks.store.writer()?.delete(version).await;
+        let outcome = self.data.store.writer()?.delete(version).await;
         match &outcome {
-            Ok(()) => tokio::task::block_in_place(|| self.blocks.forget(version)),
+            Ok(()) => tokio::task::block_in_place(|| self.data.forget(version)),
             Err(_) => self.listings.doubt(&version.path),
         }
         outcome

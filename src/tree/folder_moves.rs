@@ -53,7 +53,7 @@ impl Tree {
             self.local_folders.remove(&folder);
         }
         for (original, copy) in moved.copies.values() {
-            tokio::task::block_in_place(|| self.blocks.share(original, copy));
+            tokio::task::block_in_place(|| self.data.share(original, copy));
         }
         self.listings.record(to, Some(super::Entry::Directory));
         self.note_removed(from);
@@ -100,7 +100,7 @@ impl Tree {
                 Err(error) if error.is_mismatch() && attempts < COPY_ATTEMPTS => error,
                 outcome => return Ok(Some((original, outcome?))),
             };
-            match self.blocks.store.writer()?.written_at(&original.path).await? {
+            match self.data.store.writer()?.written_at(&original.path).await? {
                 None => return Ok(None),
                 Some(latest) if latest.version.same_content(&original) => return Err(error),
                 Some(latest) => original = latest.version,
@@ -120,7 +120,7 @@ impl Tree {
     }
 
     async fn objects_below(&self, folder: &str) -> origin::Result<Vec<Version>> {
-        let listed = self.blocks.store.list_all(&join_path(folder, ""), MAX_RENAMED_OBJECTS, self.patience).await?;
+        let listed = self.data.store.list_all(&join_path(folder, ""), MAX_RENAMED_OBJECTS, self.patience).await?;
         listed.ok_or_else(|| {
             StoreError::new(ErrorKind::Rejected, "a directory of over 100,000 objects cannot be renamed")
         })
@@ -130,7 +130,7 @@ impl Tree {
     async fn remove_earlier_copies(&self, from: &str, to: &str) -> origin::Result<()> {
         let remove = |object: Version| async move {
             let lineage = copy_lineage(&moved_path(&object.path, to, from).unwrap_or_default());
-            match self.blocks.store.writer()?.written_at(&object.path).await? {
+            match self.data.store.writer()?.written_at(&object.path).await? {
                 Some(found) if found.token.as_ref().is_some_and(|token| token.starts_with(&lineage)) => {
                     self.delete(&found.version).await
                 }

@@ -59,7 +59,7 @@ impl Tree {
         match self.mark(path, Some(&Expect::Nothing), &token).await {
             Err(error) if error.is_mismatch() => {
                 self.listings.doubt(path);
-                let found = self.blocks.store.writer()?.written_at(&join_path(path, "")).await?;
+                let found = self.data.store.writer()?.written_at(&join_path(path, "")).await?;
                 if found.is_none_or(|found| found.token.as_ref() != Some(&token)) {
                     return Err(Error::Exists);
                 }
@@ -82,7 +82,7 @@ impl Tree {
             return Err(Error::Forbidden);
         }
         if has_marker {
-            self.blocks.store.writer()?.delete_marker(&marker).await?;
+            self.data.store.writer()?.delete_marker(&marker).await?;
         }
         self.local_folders.remove(path);
         self.listings.doubt(&marker);
@@ -93,7 +93,7 @@ impl Tree {
     /// Asks the store, whose keys include those that no listing shows. Returns whether the folder has a marker.
     pub(super) async fn require_empty(&self, path: &str) -> Result<bool> {
         let marker = join_path(path, "");
-        let keys = self.blocks.store.first_paths(&marker, 2, self.patience).await?;
+        let keys = self.data.store.first_paths(&marker, 2, self.patience).await?;
         let has_local_entries =
             !self.drafts.below(path, 1).is_empty() || self.local_folders.within(path).iter().any(|other| other != path);
         if has_local_entries || keys.iter().any(|key| *key != marker) {
@@ -109,7 +109,7 @@ impl Tree {
         if parent.is_empty() || self.local_folders.has(parent) || self.listings.is_known_to_have_marker(parent) {
             return Ok(());
         }
-        match self.blocks.store.first_paths(&join_path(parent, ""), 2, self.patience).await {
+        match self.data.store.first_paths(&join_path(parent, ""), 2, self.patience).await {
             Ok(keys) if keys.iter().all(|key| key == leaving) => Ok(self.mark(parent, None, "").await?),
             Err(error) if error.kind != ErrorKind::Denied => Err(error.into()),
             _ => Ok(()),
@@ -122,7 +122,7 @@ impl Tree {
         let target = Target { path: &marker, expect, token, properties: &Properties::default() };
         // A mount that may not delete could never take a marker back.
         if self.rights.delete {
-            match self.blocks.store.writer()?.put(target, None).await {
+            match self.data.store.writer()?.put(target, None).await {
                 Ok(_) => {
                     self.listings.record(path, Some(Entry::Directory));
                     return Ok(());

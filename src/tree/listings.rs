@@ -13,9 +13,9 @@ use weightfs_cache::Cache;
 use super::listing::{Coverage, Entry, Listing};
 use super::slot::{Amendment, Slot};
 use super::{Files, Timed};
-use crate::blocks::Blocks;
 use crate::catalog;
 use crate::config::MountConfig;
+use crate::data::DataPath;
 use crate::origin::{ErrorKind, Result, Store, StoreError, Version};
 use crate::text::{is_within, join_path, split_path};
 
@@ -79,8 +79,8 @@ impl Freshness {
 }
 
 impl Listings {
-    pub(super) fn new(config: &MountConfig, blocks: &Blocks) -> Arc<Self> {
-        let capacity = blocks.settings.memory_target / SHARE_OF_MEMORY;
+    pub(super) fn new(config: &MountConfig, data: &DataPath) -> Arc<Self> {
+        let capacity = data.settings.memory_target / SHARE_OF_MEMORY;
         // A listing that is larger than the whole must still stay for as long as it is being read.
         let weight = move |_: &Question, slot: &Arc<Slot>| {
             let entries = slot.answer(false).map_or(0, |listing| listing.heap_bytes());
@@ -88,8 +88,8 @@ impl Listings {
         };
         let slots = moka::sync::Cache::builder().max_capacity(capacity).eviction_policy(EvictionPolicy::lru());
         let listings = Arc::new(Self {
-            store: blocks.store.clone(),
-            cache: blocks.cache.clone(),
+            store: data.store.clone(),
+            cache: data.cache.clone(),
             cache_directory: config.cache.directory.clone(),
             ttl: config.metadata_ttl,
             patience: config.read_timeout,
@@ -103,13 +103,13 @@ impl Listings {
             last_surveyed: Mutex::default(),
         });
         let listener = Arc::downgrade(&listings);
-        blocks.store.listen_for_superseded(move |version| {
+        data.store.listen_for_superseded(move |version| {
             if let Some(listings) = listener.upgrade() {
                 listings.note_superseded(version);
             }
         });
         let listener = Arc::downgrade(&listings);
-        blocks.store.listen_for_commits(move |commit, has_moved| {
+        data.store.listen_for_commits(move |commit, has_moved| {
             if let Some(listings) = listener.upgrade().filter(|_| has_moved) {
                 listings.void(commit.root.strip_prefix(&listings.store.config().source.prefix).unwrap_or_default());
             }

@@ -29,8 +29,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 
-use crate::blocks::Blocks;
 use crate::config::{MountConfig, Rights};
+use crate::data::DataPath;
 use crate::journal::{Inheritance, Journal};
 use crate::origin::StoreError;
 use crate::status::FailedSave;
@@ -78,7 +78,7 @@ pub struct Tree {
     pub leases: Leases,
     pub listings: Arc<Listings>,
     pub readers: Readers,
-    blocks: Arc<Blocks>,
+    data: Arc<DataPath>,
     journal: Arc<Journal>,
     drafts: drafts::Drafts,
     local_folders: folders::LocalFolders,
@@ -99,7 +99,7 @@ impl Tree {
     /// Must be called inside the runtime's context.
     pub fn start(
         config: &MountConfig,
-        blocks: Arc<Blocks>,
+        data: Arc<DataPath>,
         journal: Arc<Journal>,
         inherited: &Inheritance,
     ) -> Arc<Self> {
@@ -109,21 +109,21 @@ impl Tree {
         journal.put("mounted-at", &mounted_at);
         let tree = Arc::new(Self {
             leases: Leases::default(),
-            listings: Listings::new(config, &blocks),
+            listings: Listings::new(config, &data),
             readers: Readers::default(),
             drafts: drafts::Drafts::default(),
             local_folders: folders::LocalFolders::new(journal.clone(), inherited),
             times: times::Times::default(),
             steps: changes::Steps::new(journal.clone(), inherited),
-            staging: staging::Staging::new(config, blocks.cache.clone(), &mount_id),
-            uplink: multipart::Uplink::new(blocks.store.clone(), blocks.settings.cores, journal.clone(), inherited),
+            staging: staging::Staging::new(config, data.cache.clone(), &mount_id),
+            uplink: multipart::Uplink::new(data.store.clone(), data.settings.cores, journal.clone(), inherited),
             rights: config.rights,
             patience: config.read_timeout / 10,
             uploaded_bytes: AtomicU64::new(0),
             runtime: tokio::runtime::Handle::current(),
             mount_id,
             mounted_at,
-            blocks,
+            data,
             journal,
         });
         if config.rights.create {

@@ -106,7 +106,7 @@ impl Tree {
 
     /// When a folder's entries last changed.
     pub async fn time_of(&self, folder: &str) -> Timed<SystemTime> {
-        let patience = if self.blocks.store.outage().is_zero() { TIME_PATIENCE } else { Duration::ZERO };
+        let patience = if self.data.store.outage().is_zero() { TIME_PATIENCE } else { Duration::ZERO };
         let ask = async {
             let Timed { value: listing, valid_for } = self.listings.survey(folder).await.ok()?;
             let Some(fingerprint) = listing.fingerprint() else {
@@ -131,10 +131,10 @@ impl Tree {
         let mounted_at =
             self.mounted_at.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_secs() as i64);
         let fallback = mounted_at.max(listing.newest());
-        if folder.is_empty() || !listing.has_subfolders() || self.blocks.settings.offline {
+        if folder.is_empty() || !listing.has_subfolders() || self.data.settings.offline {
             return fallback;
         }
-        match self.blocks.store.list(&join_path(folder, ""), true, 1000, None, TIME_PATIENCE).await {
+        match self.data.store.list(&join_path(folder, ""), true, 1000, None, TIME_PATIENCE).await {
             Ok(page) if page.next.is_none() => {
                 page.objects.iter().map(|object| object.modified).max().unwrap_or(fallback)
             }
@@ -144,7 +144,7 @@ impl Tree {
 
     /// A listing alone is not enough to take a draft from its writer, because some stores list late.
     async fn is_replaced(&self, saved: &Version) -> bool {
-        match self.blocks.store.head(&saved.path, TIME_PATIENCE).await {
+        match self.data.store.head(&saved.path, TIME_PATIENCE).await {
             Ok(now) => !now.same_content(saved),
             Err(error) => error.kind == ErrorKind::NotFound,
         }

@@ -7,14 +7,11 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::blocks::{Blob, Keeping, Priority};
+use crate::data::{Blob, Priority, Warming};
 use crate::text::is_within;
 
 /// The longest that a change is held up for its readers.
 const LONGEST_WAIT: Duration = Duration::from_secs(600);
-/// Once all bytes are on this machine, a disk that takes none for this long is not waited for. The drain may need the
-/// very directory that the kernel has locked for the change.
-const IDLE_DISK: Duration = Duration::from_secs(2);
 
 type Open = Arc<Mutex<BTreeMap<(String, u64), Arc<Blob>>>>;
 
@@ -40,7 +37,7 @@ impl Readers {
     /// Caches what is open at or below `path`.
     pub(super) async fn keep(&self, path: &str) {
         for blob in self.within(path) {
-            if blob.stored_bytes() < blob.size() && tokio::time::timeout(LONGEST_WAIT, fill(&blob)).await != Ok(true) {
+            if !blob.is_on_disk() && tokio::time::timeout(LONGEST_WAIT, fill(&blob)).await != Ok(true) {
                 tracing::warn!(path, "the version being replaced could not be cached for those who have it open");
             }
         }
@@ -62,20 +59,17 @@ impl Drop for Reading {
 
 /// Returns whether every byte is on this machine.
 async fn fill(blob: &Arc<Blob>) -> bool {
-    let start = Instant::now();
-    let (_keeper, demand) = (tokio::task::block_in_place(|| blob.keep()), blob.demand());
+    let (start, _warmer, prefetch) = (Instant::now(), blob.join_warmers(), blob.prefetch());
     loop {
         let changed = blob.changed();
-        if blob.stored_bytes() == blob.size() || blob.failure_since(start).is_some() {
+        if blob.is_on_disk() || blob.failure_since(start).is_some() {
             return blob.is_complete();
         }
-        match blob.keeping() {
-            Keeping::Unwanted => demand.want(0..blob.size(), Priority::Soon),
-            Keeping::DiskRefuses => return blob.is_complete(),
-            Keeping::Done | Keeping::UnderWay => {}
+        match blob.warming() {
+            Warming::Unwanted => prefetch.want(0..blob.size(), Priority::Soon),
+            Warming::DiskRefuses => return blob.is_complete(),
+            Warming::Done | Warming::UnderWay => {}
         }
-        if tokio::time::timeout(IDLE_DISK, changed).await.is_err() && blob.is_complete() {
-            return true;
-        }
+        changed.await;
     }
 }

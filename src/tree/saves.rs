@@ -89,7 +89,7 @@ impl Tree {
         self.give_up(draft);
         let version = draft.state().saved_version()?.clone();
         self.staging.release(draft.id);
-        tokio::task::block_in_place(|| self.blocks.adopt(&version, &self.staging.path(draft.id)));
+        tokio::task::block_in_place(|| self.data.adopt(&version, &self.staging.path(draft.id)));
         Some(version)
     }
 
@@ -187,7 +187,7 @@ impl Tree {
         if !state.may_have_landed || !state.awaits_upload() {
             return Ok(());
         }
-        let written = match self.blocks.store.writer()?.written_at(&state.path).await {
+        let written = match self.data.store.writer()?.written_at(&state.path).await {
             Err(error) if !error.may_pass() => None,
             outcome => outcome?,
         };
@@ -207,7 +207,7 @@ impl Tree {
         tokio::task::block_in_place(|| {
             self.staging.remove_failed_saves_of(&version.path);
             if let Some(old) = replaced.version().filter(|old| !old.same_content(version)) {
-                self.blocks.forget(old);
+                self.data.forget(old);
             }
         });
     }

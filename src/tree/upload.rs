@@ -61,15 +61,15 @@ impl Tree {
         loop {
             attempts += 1;
             let had_early_parts = early.upload().is_some();
-            let copied_parts = self.blocks.store.writer()?.copies_parts();
+            let copied_parts = self.data.store.writer()?.copies_parts();
             let error = match self.send(content, std::mem::take(&mut early), path, &expect).await {
                 Err(error) if error.is_mismatch() => error,
                 Err(error) if error.kind == ErrorKind::Rejected && had_early_parts => continue,
                 // The store has refused one way of copying, and may take the other.
-                Err(_) if copied_parts != self.blocks.store.writer()?.copies_parts() && attempts < ATTEMPTS => continue,
+                Err(_) if copied_parts != self.data.store.writer()?.copies_parts() && attempts < ATTEMPTS => continue,
                 outcome => return outcome,
             };
-            let written = match self.blocks.store.writer()?.written_at(path).await {
+            let written = match self.data.store.writer()?.written_at(path).await {
                 Err(error) if error.may_pass() => return Err(error),
                 outcome => outcome.unwrap_or(None),
             };
@@ -94,10 +94,10 @@ impl Tree {
 
     async fn send(&self, content: &Content<'_>, mut early: EarlyParts, path: &str, expect: &Expect) -> Result<Version> {
         let Content { size, base, token, .. } = *content;
-        let writer = self.blocks.store.writer()?;
-        let properties = content.heritage.get(&self.blocks.store, base).await?;
+        let writer = self.data.store.writer()?;
+        let properties = content.heritage.get(&self.data.store, base).await?;
         let target = Target { path, expect: Some(expect), token, properties };
-        let part_size = self.blocks.store.config().part_size_for(size);
+        let part_size = self.data.store.config().part_size_for(size);
         let fits = |upload: &Arc<Multipart>| {
             upload.path == path && upload.token == token && upload.part_size >= part_size && upload.part_size <= size
         };

@@ -14,7 +14,7 @@ use super::growth::Growth;
 use super::multipart::Multipart;
 use super::state::State;
 use super::{Draft, Error, Result, Tree};
-use crate::blocks::{Blob, Priority, Role};
+use crate::data::{Blob, Priority};
 use crate::origin::{ErrorKind, Expect, MAX_OBJECT_SIZE, MAX_PARTS, Version};
 use crate::text::split_path;
 
@@ -59,10 +59,10 @@ impl Tree {
         let size = draft.size()?;
         let Some(base) = draft.state().base.version().filter(|_| size > 0).cloned() else { return Ok(()) };
         tokio::task::block_in_place(|| self.staging.reserve(draft.id, &base.path, size))?;
-        let blob = self.blocks.blob(&Arc::new(base.clone()));
+        let blob = self.data.blob(&Arc::new(base.clone()));
         blob.prove().await?;
         // A member's bytes are checked only at the seal, and an upload would make wrong ones last.
-        let copied = match self.blocks.store.fleet.is_some() && blob.sealed_on_disk().is_none() {
+        let copied = match self.data.store.fleet.is_some() && blob.sealed_on_disk().is_none() {
             true => self.copy_from_the_store(draft, &blob.version, size).await,
             false => self.copy_through_the_cache(draft, &blob, size).await,
         };
@@ -75,7 +75,7 @@ impl Tree {
     }
 
     async fn copy_from_the_store(&self, draft: &Draft, base: &Arc<Version>, size: u64) -> Result<()> {
-        let (store, limit) = (&self.blocks.store, self.blocks.settings.read_timeout);
+        let (store, limit) = (&self.data.store, self.data.settings.read_timeout);
         let read =
             async |start: u64| (start, store.read_all(base.clone(), start..size.min(start + BLOCK_SIZE), limit).await);
         let mut blocks = stream::iter((0..size).step_by(BLOCK_SIZE as usize)).map(read).buffered(BLOCKS_AT_ONCE);
@@ -86,12 +86,12 @@ impl Tree {
     }
 
     async fn copy_through_the_cache(&self, draft: &Draft, blob: &Arc<Blob>, size: u64) -> Result<()> {
-        let (demand, _opener) = (blob.demand(), blob.join(Role::Opener));
-        demand.want(0..size, Priority::Soon);
+        let (prefetch, _reader) = (blob.prefetch(), blob.join_readers());
+        prefetch.want(0..size, Priority::Soon);
         for start in (0..size).step_by(BLOCK_SIZE as usize) {
             let bytes = start..size.min(start + BLOCK_SIZE);
             let copied = blob.read(bytes.clone(), |data| self.store_bytes(draft, start, data)).await;
-            blob.note_served(bytes);
+            blob.note_served(&bytes);
             copied??;
             // Cached bytes never make this wait, and an interrupt is seen only while it does.
             tokio::task::yield_now().await;
@@ -176,10 +176,8 @@ impl Tree {
     }
 
     fn send_early(&self, draft: &Draft, state: &State, body: &mut Body, bytes: &Range<u64>, size: u64) {
-        let part_size = body
-            .early
-            .upload()
-            .map_or_else(|| self.blocks.store.config().part_size_for(size), |upload| upload.part_size);
+        let part_size =
+            body.early.upload().map_or_else(|| self.data.store.config().part_size_for(size), |upload| upload.part_size);
         for index in body.early.note_write(bytes, part_size).into_iter().filter(|index| *index < MAX_PARTS) {
             if body.early.upload().is_none() {
                 let (token, base) = (self.token(state), state.base.version());
@@ -192,7 +190,7 @@ impl Tree {
 
     /// A save matters more than cached copies, so those make way for it.
     fn store_bytes(&self, draft: &Draft, offset: u64, data: &[u8]) -> io::Result<()> {
-        let cache = &self.blocks.cache;
+        let cache = &self.data.cache;
         loop {
             let Err(error) = draft.file.write_all_at(data, offset) else { return Ok(()) };
             let used = cache.usage().used;

@@ -42,6 +42,9 @@ spec:
             {{- if or $borrowed (kindIs "float64" $borrowed) (kindIs "int64" $borrowed) }}
             - {{ printf "--max-borrowed-memory=%v" (kindIs "string" $borrowed | ternary $borrowed (int64 $borrowed)) | quote }}
             {{- end }}
+            {{- if .Values.loadersKeepWeightsOnGpu }}
+            - --loader-copies=0
+            {{- end }}
             {{- range append .Values.allowedEndpoints (trimSuffix "/" .Values.endpointUrl) | compact }}
             - {{ print "--allow-endpoint=" . | quote }}
             {{- end }}

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use rangemap::RangeSet;
 
-use crate::blocks::Priority;
+use crate::data::Priority;
 use crate::intent::planner::Fetch;
 
 const MIB: u64 = 1 << 20;
@@ -88,15 +88,15 @@ impl Recall {
         matches!(self.grounds, Grounds::Habit(pause) if now > self.began + 2 * pause + GRACE)
     }
 
-    /// What to fetch now. `most` bounds the bytes that have been fetched and not read.
-    pub fn due(&mut self, rate: f64, most: u64) -> Vec<Fetch> {
+    /// What to fetch now.
+    pub fn due(&mut self, rate: f64) -> Vec<Fetch> {
         let on_trust = match self.grounds {
             Grounds::Engine => u64::MAX,
             Grounds::Habit(pause) => (rate * (pause + TRUST).as_secs_f64()) as u64,
             Grounds::Likeness if self.confirmed > 2 * MARGIN => (rate * TRUST.as_secs_f64()) as u64,
             Grounds::Likeness => 0,
         };
-        let mut left = (self.confirmed + on_trust.min(most)).saturating_sub(self.sent);
+        let mut left = self.confirmed.saturating_add(on_trust).saturating_sub(self.sent);
         let mut plan = Vec::new();
         while let Some((shard, bytes)) = self.queue.front_mut().filter(|_| left >= STRIDE) {
             let length = left.min(bytes.end - bytes.start);

@@ -25,7 +25,6 @@ fn program() -> Program {
 struct Rig {
     load: Load,
     layers_in_shard: u64,
-    memory: u64,
     now: Instant,
     fetched: Vec<RangeSet<u64>>,
     misses: u32,
@@ -46,11 +45,11 @@ impl Rig {
             load.describe(shard as usize, size, Some(tensors));
         }
         let fetched = vec![RangeSet::new(); shards as usize];
-        Self { load, layers_in_shard, memory: 1 << 40, now, fetched, misses: 0, has_recanted: false }
+        Self { load, layers_in_shard, now, fetched, misses: 0, has_recanted: false }
     }
 
     fn follow(&mut self) {
-        for step in self.load.steps(Surroundings { rate: RATE as f64, available_memory: self.memory }, self.now) {
+        for step in self.load.steps(Surroundings { rate: RATE as f64, buffer_capacity: 100 << 30 }, self.now) {
             match step {
                 Step::Fetch(fetch) | Step::Recall(fetch) => self.fetched[fetch.shard].insert(fetch.bytes),
                 Step::Recant => self.has_recanted = true,
@@ -74,7 +73,7 @@ impl Rig {
                 let missed = !self.fetched[shard].contains(&at);
                 self.misses += u32::from(missed);
                 self.fetched[shard].insert(at..at + MIB);
-                self.load.read(shard, at..at + MIB, missed, at, self.now);
+                self.load.read(shard, at..at + MIB, missed, self.now);
                 self.follow();
             }
         }
@@ -133,12 +132,10 @@ fn a_pause_is_filled_and_no_more_until_the_program_fails_to_come() {
 }
 
 #[test]
-fn an_engine_gets_everything_that_memory_holds() {
-    for (memory, expected) in [(1 << 40, LAYERS * LAYER + 2 * MIB), (2 << 30, 1 << 30)] {
-        let mut rig = Rig { memory, ..Rig::new(2) };
-        rig.recall(Grounds::Engine, None);
-        assert_eq!((rig.bytes(), rig.load.needs_to_see_reads(0)), (expected, false));
-    }
+fn an_engine_gets_everything() {
+    let mut rig = Rig::new(2);
+    rig.recall(Grounds::Engine, None);
+    assert_eq!((rig.bytes(), rig.load.needs_to_see_reads(0)), (LAYERS * LAYER + 2 * MIB, false));
 }
 
 #[test]

@@ -29,7 +29,7 @@ impl Planner {
         if self.shards.iter().all(|shard| shard.opened && (shard.whole || shard.is_covered())) {
             return Some(Taken::Everything);
         }
-        // The reads of a whole shard are hidden by pushes.
+        // The reads of a whole shard are hidden by passthrough.
         let whole = self.shards.iter().filter(|shard| shard.opened && shard.whole);
         let unseen = whole.flat_map(|shard| &shard.units).filter(|unit| !unit.touched);
         let units = self.forecast.touches.iter().map(|&place| self.unit(place)).chain(unseen);

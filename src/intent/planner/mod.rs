@@ -15,7 +15,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::streams::Streams;
-use crate::blocks::Priority;
+use crate::data::Priority;
 use forecast::{Forecast, Place};
 pub use memory::Taken;
 use slices::{Share, Slices};
@@ -23,8 +23,6 @@ pub use units::Tensors;
 use units::Unit;
 
 const MIB: u64 = 1 << 20;
-/// A run of this length in a file of no known kind will go on.
-const READ_THROUGH: u64 = 32 * MIB;
 const LARGEST_PAGE: u64 = 64 << 10;
 /// Reads that are kept until their file's header has been parsed.
 const MOST_EARLY_READS: usize = 256;
@@ -64,7 +62,6 @@ struct Shard {
     touched: u64,
     opened: bool,
     whole: bool,
-    is_read_through: bool,
 }
 
 impl Shard {
@@ -189,10 +186,6 @@ impl Planner {
         self.shards[index].whole && self.has_missed
     }
 
-    pub fn is_read_through(&self, index: usize) -> bool {
-        self.shards[index].is_read_through
-    }
-
     /// Keeps the shards' descriptions, and nothing that the loader did.
     pub fn forget_loader(&mut self) {
         let mut fresh = Self::new(self.mode, 0, self.spill / 2);
@@ -229,9 +222,7 @@ impl Planner {
     fn read_plain(&mut self, index: usize, bytes: &Range<u64>) {
         let shard = &mut self.shards[index];
         shard.touched += bytes.end - bytes.start;
-        let stream = shard.streams.note(bytes, self.spill, 0);
-        shard.is_read_through |= stream.length > READ_THROUGH;
-        shard.touched += stream.length.saturating_sub(shard.touched);
+        let stream = shard.streams.note(bytes, self.spill);
         // One fault reads a whole window around itself, so only more than that shows a direction.
         if stream.length > self.spill + self.spill / 4 {
             let ahead = (stream.length * 8).clamp(4 * MIB, self.rate.max(64 * MIB));
@@ -246,7 +237,7 @@ impl Planner {
 
     fn read_tensors(&mut self, index: usize, bytes: &Range<u64>, missed: bool) {
         let shard = &mut self.shards[index];
-        let run = shard.streams.note(bytes, self.spill, 0).length;
+        let run = shard.streams.note(bytes, self.spill).length;
         // The read of the header is no jump, even though it runs into the first tensor.
         let is_jump = run <= self.spill && bytes.end > run;
         // The kernel runs up to two windows ahead of a sequential reader, who has surely reached only this.
@@ -276,7 +267,7 @@ impl Planner {
                 && bytes.end < unit.reach.end
                 && self.slices.share_of(unit) == Share::Whole
             {
-                // The reader has overtaken the queue, or the kernel has dropped what was pushed.
+                // The reader has overtaken the queue, or memory was needed for something else.
                 let ahead = bytes.end..unit.reach.end.min(bytes.end + (run * 4).min(32 * MIB));
                 self.plan.push(Fetch { shard: index, bytes: ahead, priority: Priority::Urgent });
             }

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 
 use super::hints::PIPELINE_INDEX;
 use super::process::{Process, is_alive};
-use crate::blocks::Blocks;
+use crate::data::DataPath;
 use crate::format;
 use crate::origin::Version;
 use crate::text::{join_path, split_path};
@@ -32,7 +32,7 @@ const SWEEP: Duration = Duration::from_secs(5);
 
 pub struct Snapshots {
     listings: Arc<Listings>,
-    blocks: Arc<Blocks>,
+    data: Arc<DataPath>,
     families: Mutex<Families>,
 }
 
@@ -66,8 +66,8 @@ pub enum Sight {
 }
 
 impl Snapshots {
-    pub fn start(listings: Arc<Listings>, blocks: Arc<Blocks>) -> Arc<Self> {
-        let snapshots = Arc::new(Self { listings, blocks, families: Mutex::default() });
+    pub fn start(listings: Arc<Listings>, data: Arc<DataPath>) -> Arc<Self> {
+        let snapshots = Arc::new(Self { listings, data, families: Mutex::default() });
         let sweeper = snapshots.clone();
         tokio::spawn(async move {
             loop {
@@ -177,7 +177,7 @@ impl Snapshots {
     }
 
     fn is_repository(&self, folder: &str) -> bool {
-        self.blocks.store.config().source.repository_of(&join_path(folder, "")) == Some(folder)
+        self.data.store.config().source.repository_of(&join_path(folder, "")) == Some(folder)
     }
 
     fn components<'f>(&self, folder: &str, files: &'f Files) -> Vec<&'f str> {
@@ -212,17 +212,17 @@ impl Snapshots {
     /// An open learns that a file is gone by fetching its first block. Where that block is cached and others are not,
     /// a listing or a recent read has to tell, or the news would come as SIGBUS. A commit's files never go.
     async fn make_sure_of_the_rest(&self, version: &Arc<Version>, process: &Process) {
-        if !format::is_weights(&version.path) || self.blocks.settings.offline || version.commit.is_some() {
+        if !format::is_weights(&version.path) || self.data.settings.offline || version.commit.is_some() {
             return;
         }
-        let blob = self.blocks.blob(version);
+        let blob = self.data.blob(version);
         if blob.is_complete() || blob.lacks(&(0..1)) {
             return;
         }
         let (folder, now) = (split_path(&version.path).0.to_owned(), Instant::now());
-        let oldest = RECENT.max(4 * self.blocks.store.link.latency());
+        let oldest = RECENT.max(4 * self.data.store.link.latency());
         let since = (now - oldest).max(process.started);
-        if self.blocks.store.has_confirmed(version, since) {
+        if self.data.store.has_confirmed(version, since) {
             return;
         }
         let files = self.listings.files(&folder, Some(since)).await;
@@ -234,8 +234,8 @@ impl Snapshots {
     }
 
     async fn can_be_had(&self, version: &Arc<Version>) -> bool {
-        self.blocks.blob(version).is_complete()
-            || !self.blocks.settings.offline && self.blocks.store.probe(version, PROBE_PATIENCE).await.is_ok()
+        self.data.blob(version).is_complete()
+            || !self.data.settings.offline && self.data.store.probe(version, PROBE_PATIENCE).await.is_ok()
     }
 
     fn mixture(&self, path: &str) -> Refusal {

@@ -44,7 +44,7 @@ pub fn errno<T>(outcome: io::Result<T>) -> Option<nix::errno::Errno> {
 }
 
 pub fn map(path: impl AsRef<Path>) -> memmap2::Mmap {
-    weightfs::sys::map_file(&File::open(path).unwrap()).unwrap()
+    weightfs::sys::map_file(File::open(path).unwrap()).unwrap()
 }
 
 /// Every read of it reaches the program, and none is made ahead.

@@ -1,0 +1,109 @@
+//! Filling a run of a buffer's blocks. Many writers fill one buffer at once, because a mapping has no lock for writes.
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use memmap2::{Advice, MmapRaw};
+
+use super::{Buffer, PAGE_SIZE, pages_of};
+use crate::BLOCK_SIZE;
+
+/// Writes whole blocks in order. Dropping it frees the memory that it has not filled.
+pub struct BufferWriter {
+    buffer: Arc<Buffer>,
+    /// What has yet to be written.
+    rest: Range<u64>,
+    /// The pages from this one on still count the writer as a user.
+    first_held_page: u64,
+}
+
+impl Buffer {
+    /// Keeps `blocks` from being evicted until they have been written.
+    pub fn writer(self: &Arc<Self>, blocks: Range<u64>) -> io::Result<BufferWriter> {
+        let rest = blocks.start * BLOCK_SIZE..(blocks.end * BLOCK_SIZE).min(self.size);
+        assert!(!rest.is_empty(), "a writer has blocks of the object to write");
+        // An eviction that has already looked at the counts must punch its holes before anything is written there.
+        let _lock = self.lock()?;
+        self.enter(&rest);
+        Ok(BufferWriter { buffer: self.clone(), first_held_page: pages_of(&rest).start, rest })
+    }
+}
+
+impl BufferWriter {
+    /// Allocates the memory, so that a shortage is an error here and not SIGBUS in [`Self::write`]. It can wait for the
+    /// kernel to reclaim memory.
+    pub fn allocate(&self) -> io::Result<()> {
+        let Range { start, end } = self.rest;
+        // A huge page for a lone block, such as a header, would take twice the memory and the time.
+        let first_whole = start.next_multiple_of(PAGE_SIZE).min(end);
+        for part in [start..first_whole, (end - end % PAGE_SIZE).max(first_whole)..end] {
+            populate(&self.buffer.small_page_mapping, &part)?;
+        }
+        populate(&self.buffer.mapping, &self.rest)
+    }
+
+    /// Appends `piece`, and returns the blocks that it has completed.
+    #[allow(unsafe_code)]
+    pub fn write(&mut self, piece: &[u8]) -> Range<u64> {
+        assert!(piece.len() as u64 <= self.rest.end - self.rest.start, "a piece lies within the writer's blocks");
+        let (first_block, blocks, mut piece) = (self.next_block(), self.buffer.blocks(), piece);
+        while !piece.is_empty() {
+            let block = self.rest.start / BLOCK_SIZE;
+            let block_end = ((block + 1) * BLOCK_SIZE).min(self.rest.end);
+            let (part, later) = piece.split_at(piece.len().min((block_end - self.rest.start) as usize));
+            // Another process may have filled the block after it gave up waiting for our claim.
+            if !blocks.contains(block) {
+                // SAFETY: the part lies within the mapping, and nobody reads a block that is absent.
+                unsafe {
+                    let target = self.buffer.mapping.as_mut_ptr().add(self.rest.start as usize);
+                    target.copy_from_nonoverlapping(part.as_ptr(), part.len());
+                }
+            }
+            (self.rest.start, piece) = (self.rest.start + part.len() as u64, later);
+            if self.rest.start == block_end {
+                blocks.set(block, true);
+            }
+        }
+        self.leave_pages_before(if self.rest.is_empty() {
+            pages_of(&self.rest).end
+        } else {
+            pages_of(&self.rest).start
+        });
+        first_block..self.next_block()
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.rest.is_empty()
+    }
+
+    fn next_block(&self) -> u64 {
+        if self.rest.is_empty() { self.rest.end.div_ceil(BLOCK_SIZE) } else { self.rest.start / BLOCK_SIZE }
+    }
+
+    fn leave_pages_before(&mut self, page: u64) {
+        self.buffer.leave(&(self.first_held_page * PAGE_SIZE..page * PAGE_SIZE));
+        self.first_held_page = page;
+    }
+}
+
+impl Drop for BufferWriter {
+    fn drop(&mut self) {
+        let unfilled = self.first_held_page..pages_of(&self.rest).end;
+        if !unfilled.is_empty() {
+            self.leave_pages_before(unfilled.end);
+            let _ = self.buffer.evict_if(unfilled, <[u64]>::is_empty);
+        }
+    }
+}
+
+fn populate(mapping: &MmapRaw, bytes: &Range<u64>) -> io::Result<()> {
+    if bytes.is_empty() {
+        return Ok(());
+    }
+    match mapping.advise_range(Advice::PopulateWrite, bytes.start as usize, (bytes.end - bytes.start) as usize) {
+        // The advice came with Linux 5.14. Before that, the copy itself faults the pages in.
+        Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(()),
+        outcome => outcome,
+    }
+}

@@ -1,0 +1,159 @@
+//! Complete files that the kernel can read and map by passthrough: a sealed one on the disk, or a pinned buffer.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, OnceLock};
+
+use memmap2::{Advice, Mmap};
+use tokio::task::{JoinHandle, block_in_place};
+use weightfs_cache::{Buffer, CacheFile, Error};
+
+use super::pins::PINNED_SHARE;
+use super::writeback::first_run;
+use super::{Blob, DataPath};
+use crate::memory::Headroom;
+use crate::sys;
+
+/// While it exists, the file is neither evicted nor unpinned.
+pub enum BackingFile {
+    OnDisk { file: Arc<CacheFile>, mapping: OnceLock<Option<Mmap>> },
+    InMemory(File),
+}
+
+/// A buffer that will become a backing file once it is complete.
+pub struct PinnedBuffer {
+    blob: Arc<Blob>,
+    buffer: Arc<Buffer>,
+    file: File,
+}
+
+impl AsFd for BackingFile {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        match self {
+            Self::OnDisk { file, .. } => file.as_fd(),
+            Self::InMemory(file) => file.as_fd(),
+        }
+    }
+}
+
+impl BackingFile {
+    fn on_disk(file: Arc<CacheFile>) -> Self {
+        Self::OnDisk { file, mapping: OnceLock::new() }
+    }
+
+    pub fn is_same(&self, other: &Self) -> bool {
+        let identity = |file: &Self| nix::sys::stat::fstat(file).map(|file| (file.st_dev, file.st_ino)).ok();
+        identity(self).is_some_and(|own| Some(own) == identity(other))
+    }
+
+    /// The bytes of a file on the disk, in its page cache. Give them only to a system call, which fails where a read of
+    /// our own would raise SIGBUS.
+    pub fn mapped(&self, bytes: &Range<u64>) -> Option<&[u8]> {
+        let Self::OnDisk { file, mapping } = self else { return None };
+        let map = || sys::map_file(file.as_fd()).ok().inspect(|mapping| _ = mapping.advise(Advice::HugePage));
+        let (mapping, bytes) = (mapping.get_or_init(map).as_ref()?, bytes.start as usize..bytes.end as usize);
+        let part = mapping.get(bytes.clone())?;
+        mapping.advise_range(Advice::PopulateRead, bytes.start, bytes.len()).ok().map(|()| part)
+    }
+}
+
+impl Blob {
+    /// The file on the disk, if it is complete and needs no check.
+    pub fn sealed_on_disk(&self) -> Option<BackingFile> {
+        block_in_place(|| self.object().disk.sealed()).map(BackingFile::on_disk)
+    }
+
+    /// The file that a killed process has most likely given to the kernel for this blob.
+    pub fn inherited_backing_file(&self) -> Option<BackingFile> {
+        match self.object().buffer().filter(|buffer| buffer.is_pinned() && buffer.blocks().is_full()) {
+            Some(buffer) => buffer.pin().ok().map(BackingFile::InMemory),
+            None => self.sealed_on_disk(),
+        }
+    }
+
+    /// The file on the disk, if it is complete. This may read it all.
+    pub fn checked_on_disk(&self) -> Option<BackingFile> {
+        let object = self.object();
+        let file = object.disk.open().filter(|_| object.disk.blocks.is_full())?;
+        match object.disk.run(&file, object.disk.all_blocks(), |file| file.whole_file().map(drop)) {
+            Ok(()) => return Some(BackingFile::on_disk(file)),
+            Err(error @ (Error::Mismatch | Error::Unexpected)) => self.data().discard_file(object, &file, &error),
+            Err(_) => {}
+        }
+        None
+    }
+
+    /// Starts to check a complete file that is on the disk alone, unless another open is waiting for such a check.
+    pub fn check_on_disk(self: &Arc<Self>) -> Option<JoinHandle<Option<BackingFile>>> {
+        if !self.is_on_disk() || !self.object().in_memory().is_clear() {
+            return None;
+        }
+        let (turn, blob) = (self.data().checks_in_open.clone().try_acquire_owned().ok()?, self.clone());
+        Some(tokio::task::spawn_blocking(move || {
+            let _turn = turn;
+            blob.checked_on_disk()
+        }))
+    }
+
+    /// Pins the buffer, if memory and the bound on pins allow it. That bound does not apply to a loader that is known to
+    /// let go of each file once it has read it.
+    pub fn pin(self: &Arc<Self>, lets_go: bool) -> Option<PinnedBuffer> {
+        let data = self.data();
+        let limit = if lets_go { u64::MAX } else { Headroom::measure().capacity / PINNED_SHARE };
+        if self.size() > limit.min(data.budget.capacity()) || data.borrowing_off_reason().is_some() {
+            return None;
+        }
+        let try_pin = || {
+            let buffer = self.object().open_or_create_buffer(&data.buffers)?;
+            let file = data.pins.try_pin(&buffer, self.size(), limit, &data.objects())?;
+            io::Result::Ok(file.map(|file| PinnedBuffer { blob: self.clone(), buffer, file }))
+        };
+        let outcome = block_in_place(try_pin).inspect_err(|error| tracing::debug!("cannot pin a buffer: {error}"));
+        outcome.ok()?.filter(PinnedBuffer::still_fits)
+    }
+}
+
+impl PinnedBuffer {
+    pub fn missing_bytes(&self) -> u64 {
+        self.blob.size() - self.blob.object().bytes_in(&self.buffer.blocks().snapshot())
+    }
+
+    /// It stops fitting when other programs take the memory before the buffer is complete.
+    pub fn still_fits(&self) -> bool {
+        let data = self.blob.data();
+        data.pins.bytes() <= data.budget.capacity() && !self.buffer.is_discarded()
+    }
+
+    /// Copies in a few of the blocks that only the disk has. Returns false if there is none.
+    pub async fn copy_from_disk(&self) -> bool {
+        let mut only_on_disk = self.blob.object().disk.blocks.snapshot();
+        only_on_disk.difference_with(&self.buffer.blocks().snapshot());
+        let Some(blocks) = first_run(&only_on_disk) else { return false };
+        let (blob, buffer) = (self.blob.clone(), self.buffer.clone());
+        let copy = move || copy_from_disk(blob.data(), &blob, &buffer, blocks);
+        matches!(tokio::task::spawn_blocking(copy).await, Ok(Some(())))
+    }
+
+    /// Gives `None` if the buffer is incomplete, or fails the digest that is expected of it.
+    pub fn into_backing_file(self) -> Option<BackingFile> {
+        if block_in_place(|| self.buffer.passes_digest())? {
+            return Some(BackingFile::InMemory(self.file));
+        }
+        block_in_place(|| self.blob.data().discard(self.blob.object(), &Error::Unexpected));
+        None
+    }
+}
+
+fn copy_from_disk(data: &DataPath, blob: &Blob, buffer: &Arc<Buffer>, blocks: Range<u64>) -> Option<()> {
+    let object = blob.object();
+    if let Some(digest) = object.disk.if_open()?.expected_digest() {
+        buffer.expect(&digest).ok()?;
+    }
+    let (mut writer, mut bytes) = (data.allocate(buffer, blocks.clone()).ok()?, Vec::new());
+    for block in blocks {
+        writer.write(object.read_disk(object.bytes_of(&(block..block + 1)), &mut bytes)?);
+    }
+    Some(())
+}

@@ -1,0 +1,291 @@
+//! The path of a byte: from a socket into a buffer in memory, and from there to a reader and to the cache disk.
+//!
+//! A block is present only if it is in a buffer or on the disk. What the kernel keeps in the mount's page cache is never
+//! counted. `scheduler` decides what to request and `download` requests it, `writeback` fills the disk, and `budget`
+//! decides what leaves memory.
+
+mod backing;
+mod blob;
+mod budget;
+mod changes;
+mod disk;
+mod download;
+mod meter;
+mod mismatch;
+mod monitor;
+mod object;
+mod pins;
+mod proofs;
+mod scheduler;
+mod status;
+mod writeback;
+
+use std::collections::HashMap;
+use std::io;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+use weightfs_cache::{BLOCK_SIZE, Buffer, BufferDirectory, BufferLabel, BufferWriter, Cache};
+
+use crate::catalog::Label;
+use crate::memory::MemoryDirectory;
+use crate::origin::{Store, Version};
+pub use backing::{BackingFile, PinnedBuffer};
+pub use blob::{Blob, Membership, Prefetch, Warming};
+use budget::Budget;
+pub use meter::Meter;
+use monitor::Monitor;
+use object::{Object, Role};
+pub use scheduler::Priority;
+use scheduler::{Network, Scheduler};
+pub use status::StallReason;
+use writeback::Writeback;
+
+/// A file of up to this size is fetched whole, and is no model of its own.
+pub const SMALL_FILE: u64 = 4 * BLOCK_SIZE;
+/// Each connection's share of `--memory-target`. Half of that is the buffers' floor.
+const MEMORY_PER_CONNECTION: u64 = 11 << 19;
+const ORPHAN_SEARCH_INTERVAL: Duration = Duration::from_secs(5);
+const FLUSH_POLL: Duration = Duration::from_millis(10);
+
+/// Objects are numbered in the order of their first use.
+type ObjectId = u64;
+type PageListener = Box<dyn Fn(&Version, PageEvent) + Send + Sync>;
+
+pub struct Settings {
+    pub memory_target: u64,
+    pub cores: usize,
+    pub read_timeout: Duration,
+    pub offline: bool,
+    /// Bytes a second.
+    pub rate_limit: Option<f64>,
+    /// The tmpfs for buffers, or why they have to be private.
+    pub memory: Result<MemoryDirectory, String>,
+    /// The user's bound on the buffers of all who share the cache.
+    pub max_borrowed: Option<u64>,
+    /// The user has said that every loader lets go of each file once it has read it.
+    pub loaders_let_go: bool,
+}
+
+/// Why the kernel should drop the pages that it has read of a version through FUSE.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum PageEvent {
+    /// The file on the disk is complete, and takes their place for later opens.
+    OnDisk,
+    /// They have failed their digest.
+    WrongBytes,
+}
+
+/// The data path of one process.
+pub struct DataPath {
+    pub store: Arc<Store>,
+    pub cache: Cache,
+    pub settings: Settings,
+    pub proofs: proofs::Proofs,
+    buffers: BufferDirectory,
+    /// The open objects, by name in the cache and size.
+    objects: Mutex<HashMap<(String, u64), Arc<Object>>>,
+    scheduler: Mutex<Scheduler<Arc<Object>>>,
+    writeback: Writeback,
+    budget: Budget,
+    pins: pins::Pins,
+    monitor: Monitor,
+    page_listener: OnceLock<PageListener>,
+    /// One open at a time may wait for a file to be checked.
+    checks_in_open: Arc<Semaphore>,
+    next_id: AtomicU64,
+    waited_micros: AtomicU64,
+    runtime: tokio::runtime::Handle,
+}
+
+impl DataPath {
+    /// Must be called inside a multi-threaded runtime. It lasts as long as the process.
+    pub fn start(store: Arc<Store>, cache: Cache, settings: Settings) -> io::Result<Arc<Self>> {
+        let max_requests = (settings.memory_target / MEMORY_PER_CONNECTION).clamp(4, 1024) as usize;
+        let data = Arc::new(Self {
+            store,
+            cache,
+            proofs: proofs::Proofs::default(),
+            buffers: settings
+                .memory
+                .as_ref()
+                .map_or(BufferDirectory::Private, |tmpfs| BufferDirectory::Shared(tmpfs.path())),
+            objects: Mutex::default(),
+            scheduler: Mutex::new(Scheduler::new(max_requests, settings.rate_limit)),
+            writeback: Writeback::default(),
+            budget: Budget::new(settings.memory_target / 2, settings.max_borrowed),
+            pins: pins::Pins::default(),
+            monitor: Monitor::new(),
+            page_listener: OnceLock::new(),
+            checks_in_open: Arc::new(Semaphore::new(1)),
+            next_id: AtomicU64::new(0),
+            waited_micros: AtomicU64::new(0),
+            runtime: tokio::runtime::Handle::current(),
+            settings,
+        });
+        Monitor::start(&data)?;
+        Writeback::start(&data, data.settings.cores.clamp(2, 16))?;
+        Ok(data)
+    }
+
+    /// A handle on this version's bytes. It touches the cache disk, but not the network.
+    pub fn blob(self: &Arc<Self>, version: &Arc<Version>) -> Arc<Blob> {
+        Arc::new(Blob::new(self.open(self.label_of(version)), version.clone()))
+    }
+
+    /// Whether nothing is wanted or in flight.
+    pub fn is_idle(&self) -> bool {
+        self.scheduler.lock().is_idle()
+    }
+
+    /// The bytes that the buffers could hold at the last measurement.
+    pub fn buffer_capacity(&self) -> u64 {
+        self.budget.capacity()
+    }
+
+    pub fn listen_for_page_events(&self, listener: impl Fn(&Version, PageEvent) + Send + Sync + 'static) {
+        self.page_listener.get_or_init(|| Box::new(listener));
+    }
+
+    pub fn note_wait(&self, time: Duration) {
+        self.waited_micros.fetch_add(time.as_micros() as u64, Ordering::Relaxed);
+    }
+
+    pub fn waited(&self) -> Duration {
+        Duration::from_micros(self.waited_micros.load(Ordering::Relaxed))
+    }
+
+    /// Returns once the disk has everything that it is able to take.
+    pub async fn flush(&self) {
+        while self.writeback.is_pending(&self.objects()) {
+            self.writeback.wake();
+            tokio::time::sleep(FLUSH_POLL).await;
+        }
+    }
+
+    /// Takes on the buffers that killed processes have left, which are then written back like any other.
+    pub fn adopt_orphans(self: &Arc<Self>) -> ! {
+        self.buffers.remove_strays();
+        loop {
+            self.buffers.orphans().into_iter().for_each(|label| drop(self.open(label)));
+            std::thread::sleep(ORPHAN_SEARCH_INTERVAL);
+        }
+    }
+
+    fn new_id(&self) -> u64 {
+        self.next_id.fetch_add(1, Ordering::Relaxed)
+    }
+
+    fn label_of(&self, version: &Version) -> BufferLabel {
+        let label = Label::new(self.store.config(), version);
+        BufferLabel { name: label.name(), size: version.size, note: label.note() }
+    }
+
+    fn has_shared_buffers(&self) -> bool {
+        self.settings.memory.is_ok()
+    }
+
+    /// Why buffers cannot be handed to loaders, or seen by other mounts.
+    fn borrowing_off_reason(&self) -> Option<String> {
+        let is_forbidden = self.settings.max_borrowed == Some(0);
+        self.settings.memory.as_ref().err().cloned().or(is_forbidden.then(|| "its bound is 0".to_owned()))
+    }
+
+    /// Joins the users of an object, and learns what other processes have added to it.
+    fn open(self: &Arc<Self>, label: BufferLabel) -> Membership {
+        let mut objects = self.objects.lock();
+        if objects.is_empty() {
+            self.monitor.wake_at(Instant::now());
+        }
+        let object = objects.entry((label.name.clone(), label.size)).or_insert_with(|| {
+            let object = Arc::new(Object::new(self.new_id(), label, self.cache.clone()));
+            self.scheduler.lock().add(object.id, object.clone());
+            object
+        });
+        // Joining under the lock keeps the object from being closed in between.
+        let user = Membership::new(self.clone(), object.clone(), Role::User);
+        drop(objects);
+        tokio::task::block_in_place(|| {
+            user.object.open_buffer(&self.buffers);
+            user.object.disk.refresh(user.object.disk.all_blocks());
+            user.object.disk.if_open().and_then(|_| user.object.disk.sealed());
+        });
+        user
+    }
+
+    fn find(&self, label: &BufferLabel) -> Option<Arc<Object>> {
+        self.objects.lock().get(&(label.name.clone(), label.size)).cloned()
+    }
+
+    fn is_registered(&self, object: &Object) -> bool {
+        self.find(&object.label).is_some_and(|found| found.id == object.id)
+    }
+
+    /// Forgets a registered object unless it has gained a user, and returns whether it did.
+    fn unregister(&self, object: &Object) -> bool {
+        let mut objects = self.objects.lock();
+        let is_unused = !object.has_role(Role::User);
+        if is_unused {
+            objects.remove(&(object.label.name.clone(), object.label.size));
+            self.scheduler.lock().remove(object.id);
+        }
+        is_unused
+    }
+
+    /// The open objects, oldest first.
+    fn objects(&self) -> Vec<Arc<Object>> {
+        let mut objects: Vec<_> = self.objects.lock().values().cloned().collect();
+        objects.sort_unstable_by_key(|object| object.id);
+        objects
+    }
+
+    /// Tells the scheduler of an event, and starts the requests that follow from it.
+    fn schedule<T>(self: &Arc<Self>, event: impl FnOnce(&mut Scheduler<Arc<Object>>, Instant) -> T) -> T {
+        let fleet_members = self.store.fleet.as_ref().map_or(0, |fleet| fleet.usable_members()) as u64;
+        let network = Network { window: self.store.link.window(), fleet_members };
+        let mut scheduler = self.scheduler.lock();
+        let now = Instant::now();
+        let outcome = event(&mut scheduler, now);
+        let mut started = Vec::new();
+        while let Some(request) = scheduler.next(network, now) {
+            started
+                .push((Membership::new(self.clone(), scheduler.object(request.object).clone(), Role::User), request));
+        }
+        // These are set under the lock, or a stale value could overwrite a newer one.
+        self.store.link.set_idle(scheduler.requests() == 0, now);
+        self.store.link.set_busy(scheduler.is_window_full);
+        if let Some(moment) = scheduler.next_start().filter(|&moment| moment > now) {
+            self.monitor.wake_at(moment);
+        }
+        if scheduler.is_out_of_room {
+            self.monitor.wake_soon();
+        }
+        drop(scheduler);
+        for (user, request) in started {
+            self.runtime.spawn(download::run(user, request));
+        }
+        outcome
+    }
+
+    /// Takes the memory for `blocks`, evicting others if need be. It may block.
+    fn allocate(&self, buffer: &Arc<Buffer>, blocks: Range<u64>) -> io::Result<BufferWriter> {
+        let writer = buffer.writer(blocks.clone())?;
+        let _reservation = self.budget.reserve((blocks.end - blocks.start) * BLOCK_SIZE, || self.objects());
+        writer.allocate()?;
+        Ok(writer)
+    }
+
+    fn announce(&self, object: &Object, event: PageEvent) {
+        if let Some(listener) = self.page_listener.get() {
+            object.versions().iter().for_each(|version| listener(version, event));
+        }
+    }
+}
+
+fn blocks_of(bytes: &Range<u64>) -> Range<u64> {
+    bytes.start / BLOCK_SIZE..bytes.end.div_ceil(BLOCK_SIZE)
+}
