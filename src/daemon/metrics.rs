@@ -43,8 +43,9 @@ const COUNTERS: &[Metric] = &[
 const GAUGES: &[Metric] = &[
     ("cache_used_bytes", "Bytes in the cache, from all who share it", |s| s.cache.used_bytes as f64),
     ("cache_limit_bytes", "The cache's limit", |s| s.cache.limit_bytes as f64),
-    ("memory_borrowed_bytes", "Bytes in the memory tier, from all who share it", |s| s.memory.borrowed_bytes as f64),
-    ("memory_limit_bytes", "What the memory tier could hold now", |s| s.memory.limit_bytes as f64),
+    ("memory_borrowed_bytes", "Bytes in buffers, from all who share the cache", |s| s.memory.borrowed_bytes as f64),
+    ("memory_limit_bytes", "What the buffers could hold now", |s| s.memory.limit_bytes as f64),
+    ("memory_pinned_bytes", "Bytes in buffers that loaders have open or mapped", |s| s.memory.pinned_bytes as f64),
     ("undrained_bytes", "Fetched bytes that the cache disk does not have yet", |s| s.memory.undrained_bytes as f64),
     ("fleet_members", "Members of the fleet, as last found", |s| s.fleet.as_ref().map_or(0, |f| f.members) as f64),
     ("fleet_usable_members", "Members that are not passed over", |s| {
