@@ -123,6 +123,10 @@ impl Blob {
         self.object().in_memory().is_full()
     }
 
+    pub fn has_in_memory(&self, bytes: &Range<u64>) -> bool {
+        self.object().buffer().is_some_and(|buffer| buffer.blocks().contains_all(blocks_of(bytes)))
+    }
+
     /// Whether a read of `bytes` would need the network.
     pub fn lacks(&self, bytes: &Range<u64>) -> bool {
         self.object().first_missing(blocks_of(bytes)).is_some()

@@ -85,6 +85,7 @@ pub(super) struct Budget {
     bound: Option<u64>,
     balance: Mutex<Balance>,
     capacity: AtomicU64,
+    unbounded_capacity: AtomicU64,
     used: AtomicU64,
 }
 
@@ -108,12 +109,18 @@ impl Drop for Reservation<'_> {
 impl Budget {
     pub fn new(floor: u64, bound: Option<u64>) -> Self {
         let floor = bound.filter(|&bound| bound > 0).map_or(floor, |bound| floor.min(bound)).max(MIN_FLOOR);
-        Self { floor, bound, balance: Mutex::default(), capacity: AtomicU64::new(0), used: AtomicU64::new(0) }
+        let (balance, capacity, unbounded_capacity, used) = Default::default();
+        Self { floor, bound, balance, capacity, unbounded_capacity, used }
     }
 
     /// The bytes that this process's buffers could hold at the last measurement, without counting on the floor.
     pub fn capacity(&self) -> u64 {
         self.capacity.load(Ordering::Relaxed)
+    }
+
+    /// The same, were it not for the user's bound.
+    pub fn unbounded_capacity(&self) -> u64 {
+        self.unbounded_capacity.load(Ordering::Relaxed)
     }
 
     /// The bytes in this process's buffers at the last measurement.
@@ -134,6 +141,7 @@ impl Budget {
         };
         let capacity = used.saturating_add_signed(machine_spare.min(within_bound));
         self.capacity.store(capacity, Ordering::Relaxed);
+        self.unbounded_capacity.store(used.saturating_add_signed(machine_spare), Ordering::Relaxed);
         self.used.store(used, Ordering::Relaxed);
         balance.spare = machine_spare.min(within_bound) - balance.reserved as i64;
         self.evict_excess(&mut balance, objects);
@@ -187,6 +195,7 @@ impl Budget {
                 }
                 let pages = BlockSets::of(object).pages_to_evict(class, excess.div_ceil(BLOCK_SIZE));
                 let freed = evict(object, buffer, pages);
+                tracing::trace!(object = object.id, ?class, freed, "evict");
                 (excess, balance.spare) = (excess.saturating_sub(freed), balance.spare + freed as i64);
             }
         }

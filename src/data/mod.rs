@@ -147,6 +147,11 @@ impl DataPath {
         self.budget.capacity()
     }
 
+    /// The same, were it not for the user's bound. The page cache competes for these bytes.
+    pub fn memory_capacity(&self) -> u64 {
+        self.budget.unbounded_capacity()
+    }
+
     pub fn listen_for_page_events(&self, listener: impl Fn(&Version, PageEvent) + Send + Sync + 'static) {
         self.page_listener.get_or_init(|| Box::new(listener));
     }

@@ -142,7 +142,7 @@ impl Filesystem for Dispatcher {
     fn read(
         &self,
         request: &Request,
-        _: INodeNo,
+        node: INodeNo,
         handle: FileHandle,
         offset: u64,
         size: u32,
@@ -150,7 +150,7 @@ impl Filesystem for Dispatcher {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        self.0.read(request, handle.0, offset..offset.saturating_add(size.into()), reply);
+        self.0.read(request, node.0, handle.0, offset..offset.saturating_add(size.into()), reply);
     }
 
     fn write(

@@ -280,17 +280,16 @@ impl Fs {
             _ => {}
         }
         drop(table);
-        if was_last && handle.access == Access::Cached && file.as_ref().is_some_and(|file| self.are_pages_spare(file)) {
+        // Later opens of a complete file get passthrough, so its pages would only take memory beside our own copy.
+        let is_complete =
+            |file: &Arc<OpenFile>| file.reader.blob.size() >= BLOCK_SIZE && file.reader.blob.is_complete();
+        if was_last
+            && handle.access == Access::Cached
+            && self.passthrough.is_on()
+            && file.as_ref().is_some_and(is_complete)
+        {
             self.invalidator.drop_pages(handle.node);
         }
-    }
-
-    /// Whether the kernel's pages of a closed file are worth less than the memory that they take. We hold the same bytes,
-    /// and either later opens will get passthrough, or the kernel would have to reclaim the pages during this very load.
-    fn are_pages_spare(&self, file: &OpenFile) -> bool {
-        let blob = &file.reader.blob;
-        let is_crowded = blob.is_in_memory() && file.reader.model_bytes() > self.data.buffer_capacity() / 2;
-        blob.size() >= BLOCK_SIZE && (self.passthrough.is_on() && blob.is_complete() || is_crowded)
     }
 
     /// Ties a predecessor's handles to their models and cache files again.

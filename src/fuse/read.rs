@@ -11,8 +11,19 @@ use super::caller::Caller;
 use super::{Fs, OpenFile, Result};
 use crate::origin::ErrorKind;
 
+/// A replied page stays in the kernel while one part in this many of the memory is served after it. See
+/// [`Fs::note_served`].
+const KEPT_SHARE: u64 = 16;
+
 impl Fs {
-    pub(super) fn read(self: &Arc<Self>, request: &fuser::Request, handle: u64, bytes: Range<u64>, reply: ReplyData) {
+    pub(super) fn read(
+        self: &Arc<Self>,
+        request: &fuser::Request,
+        node: u64,
+        handle: u64,
+        bytes: Range<u64>,
+        reply: ReplyData,
+    ) {
         let Ok(file) = self.open_file(handle) else {
             return match self.draft_of(handle).and_then(|draft| Ok(draft.read(bytes.start, bytes.end - bytes.start)?)) {
                 Ok(data) => reply.data(&data),
@@ -32,15 +43,27 @@ impl Fs {
         .is_some();
         file.reader.note_read(&bytes, !is_hit);
         if is_hit {
-            file.reader.blob.note_served(&bytes);
+            self.note_served(&file, node, bytes);
             return self.note_answer();
         }
         self.spawn(request, async move |fs, caller| {
             let start = Instant::now();
-            let outcome = caller.unless_killed(fs.read_slowly(&caller, &file, bytes, &mut reply)).await;
+            let outcome = caller.unless_killed(fs.read_slowly(&caller, &file, bytes.clone(), &mut reply)).await;
+            if outcome.is_ok() {
+                fs.note_served(&file, node, bytes);
+            }
             fs.data.note_wait(start.elapsed());
             outcome.err().zip(reply).into_iter().for_each(|(errno, reply)| reply.error(errno));
         });
+    }
+
+    /// A reply from a buffer puts a second copy into the page cache. If the model does not fit twice, the kernel would
+    /// have to reclaim those pages during the load, which costs much more than dropping them behind the reader.
+    fn note_served(&self, file: &OpenFile, node: u64, bytes: Range<u64>) {
+        file.reader.blob.note_served(&bytes);
+        if !file.reader.fits_twice() && file.reader.blob.has_in_memory(&bytes) {
+            self.invalidator.drop_behind(node, bytes, self.data.memory_capacity() / KEPT_SHARE);
+        }
     }
 
     fn serve(&self, reply: &mut Option<ReplyData>, data: &[u8]) {
@@ -65,7 +88,6 @@ impl Fs {
         }
         let blob = &file.reader.blob;
         let Err(error) = blob.read(bytes.clone(), |data| self.serve(reply, data)).await else {
-            blob.note_served(&bytes);
             return Ok(());
         };
         self.read_errors.fetch_add(1, Ordering::Relaxed);

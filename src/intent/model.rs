@@ -1,7 +1,7 @@
 //! One model being loaded: its shards, and the demands that carry out its [`Load`].
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
@@ -29,6 +29,8 @@ pub(super) struct Model {
     state: Mutex<State>,
     reads: mpsc::Sender<Read>,
     has_queued_reads: AtomicBool,
+    /// The size of the shards that are known, as of the last event.
+    bytes: AtomicU64,
     /// Each shard's format, once its header has been read.
     formats: Vec<OnceCell<Option<Format>>>,
     meter: Arc<Meter>,
@@ -86,12 +88,28 @@ impl Model {
         });
         let formats = paths.iter().map(|_| OnceCell::new()).collect();
         let stopwatch = Mutex::new(Stopwatch::start(data.clone()));
-        let (meter, has_queued_reads) = Default::default();
-        Self { name, paths, data, state, reads, has_queued_reads, formats, meter, stopwatch, started: Instant::now() }
+        let (meter, has_queued_reads, bytes) = Default::default();
+        Self {
+            name,
+            paths,
+            data,
+            state,
+            reads,
+            has_queued_reads,
+            bytes,
+            formats,
+            meter,
+            stopwatch,
+            started: Instant::now(),
+        }
     }
 
     pub fn ask<T>(&self, question: impl FnOnce(&Load) -> T) -> T {
         question(&self.state.lock().load)
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes.load(Ordering::Relaxed)
     }
 
     /// Notes a read without waiting for the model's lock. The load hears of it before any later event.
@@ -114,6 +132,7 @@ impl Model {
             state.load.read(shard, bytes, missed, now);
         }
         event(&mut state.load, now);
+        self.bytes.store(state.load.bytes(), Ordering::Relaxed);
         for step in state.load.steps(surroundings, now) {
             tracing::trace!(model = self.name, ?step, "plan");
             match step {

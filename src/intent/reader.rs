@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 use weightfs_cache::BLOCK_SIZE;
 
 use super::hints::{CONFIG, PIPELINE_INDEX};
-use super::load::Load;
 use super::model::{Model, Read};
 use super::{Loads, Mode, waiting};
 use crate::data::{BackingFile, Blob, Membership, PinnedBuffer, Prefetch, Priority, SMALL_FILE};
@@ -125,9 +124,10 @@ impl Reader {
         model.queue_read(Read { shard: *index, bytes: bytes.clone(), missed }, &self.loads);
     }
 
-    /// The size of the model that the file is part of.
-    pub fn model_bytes(&self) -> u64 {
-        self.membership.as_ref().map_or(self.blob.size(), |(model, _)| model.ask(Load::bytes))
+    /// Whether memory could hold the model both in buffers and in the page cache.
+    pub fn fits_twice(&self) -> bool {
+        let bytes = self.membership.as_ref().map_or(self.blob.size(), |(model, _)| model.bytes());
+        bytes <= self.loads.data.memory_capacity() / 2
     }
 
     /// The file that the kernel can read in our place, if there is one. If `may_wait`, and all of the file is wanted and
