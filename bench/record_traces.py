@@ -2,7 +2,7 @@
 """Records what real loaders cause, as tests/traces/*.json, which the tests of src/intent replay.
 
 It needs the bucket that race.py makes. Each loader is recorded twice. In `warm` the model is cached and passthrough
-is off, so no push hides a read. `cold` is a mount with default flags, and holds the time and outcome of each step.
+is off, so every read is seen. `cold` is a mount with default flags, and holds the time and outcome of each step.
 """
 
 import json

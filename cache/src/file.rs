@@ -95,7 +95,8 @@ impl CacheFile {
         Ok(())
     }
 
-    /// Stores whole blocks, from `first_block` on. If `bytes` start at a page boundary, they go past the page cache.
+    /// Stores whole blocks, from `first_block` on. Several blocks that start at a page boundary go past the page cache.
+    /// A lone one is a header or a small file, which the next open will read again.
     pub fn write(&self, first_block: u64, bytes: &[u8]) -> Result<()> {
         let blocks = self.begin_write(first_block, bytes.len() as u64)?;
         let offset = first_block * BLOCK_SIZE;
@@ -103,13 +104,13 @@ impl CacheFile {
             let path = format!("/proc/self/fd/{}", self.data.as_raw_fd());
             File::options().write(true).custom_flags(nix::libc::O_DIRECT).open(path).ok()
         };
-        let aligned = bytes.len() - bytes.len() % SECTOR;
-        let written =
-            match self.direct.get_or_init(open_direct).as_ref().map(|f| f.write_all_at(&bytes[..aligned], offset)) {
-                Some(Ok(())) => aligned,
-                Some(Err(error)) if error.kind() != io::ErrorKind::InvalidInput => return Err(error.into()),
-                _ => 0,
-            };
+        let aligned = if blocks.end - blocks.start > 1 { bytes.len() - bytes.len() % SECTOR } else { 0 };
+        let direct = (aligned > 0).then(|| self.direct.get_or_init(open_direct).as_ref()).flatten();
+        let written = match direct.map(|file| file.write_all_at(&bytes[..aligned], offset)) {
+            Some(Ok(())) => aligned,
+            Some(Err(error)) if error.kind() != io::ErrorKind::InvalidInput => return Err(error.into()),
+            _ => 0,
+        };
         self.data.write_all_at(&bytes[written..], offset + written as u64)?;
         self.record(blocks, &map::checksums_of(bytes))
     }

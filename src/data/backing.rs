@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 
 use memmap2::{Advice, Mmap};
 use tokio::task::{JoinHandle, block_in_place};
-use weightfs_cache::{Buffer, CacheFile, Error};
+use weightfs_cache::{Buffer, CacheFile, Error, Trust};
 
 use super::pins::PINNED_SHARE;
 use super::writeback::first_run;
@@ -48,10 +48,11 @@ impl BackingFile {
         identity(self).is_some_and(|own| Some(own) == identity(other))
     }
 
-    /// The bytes of a file on the disk, in its page cache. Give them only to a system call, which fails where a read of
-    /// our own would raise SIGBUS.
+    /// The bytes of a file on the disk, in its page cache, while its seal holds. Give them only to a system call, which
+    /// fails where a read of our own would raise SIGBUS.
     pub fn mapped(&self, bytes: &Range<u64>) -> Option<&[u8]> {
         let Self::OnDisk { file, mapping } = self else { return None };
+        file.trust().ok().filter(|&trust| trust != Trust::Unchecked)?;
         let map = || sys::map_file(file.as_fd()).ok().inspect(|mapping| _ = mapping.advise(Advice::HugePage));
         let (mapping, bytes) = (mapping.get_or_init(map).as_ref()?, bytes.start as usize..bytes.end as usize);
         let part = mapping.get(bytes.clone())?;

@@ -228,7 +228,10 @@ impl Blob {
             if Instant::now() >= deadline() {
                 return Err(data.store.timed_out());
             }
-            let Some(block) = object.first_missing(blocks.clone()) else { continue };
+            let Some(block) = object.first_missing(blocks.clone()) else {
+                tokio::task::yield_now().await;
+                continue;
+            };
             let arrival = object.arrival_of(block);
             if let Some(error) = self.failure_since(start) {
                 return Err(error);

@@ -96,7 +96,7 @@ impl DiskCopy {
         let file = self.file.load();
         for block in blocks {
             let is_present = file.as_ref().is_some_and(|file| file.has(block));
-            if self.blocks.set(block, is_present) && !is_present {
+            if self.blocks.contains(block) != is_present && self.blocks.set(block, is_present) {
                 self.is_durable.store(false, Ordering::Relaxed);
             }
         }

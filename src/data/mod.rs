@@ -204,7 +204,7 @@ impl DataPath {
     fn open(self: &Arc<Self>, label: BufferLabel) -> Membership {
         let mut objects = self.objects.lock();
         if objects.is_empty() {
-            self.monitor.wake_at(Instant::now());
+            self.monitor.wake_soon();
         }
         let object = objects.entry((label.name.clone(), label.size)).or_insert_with(|| {
             let object = Arc::new(Object::new(self.new_id(), label, self.cache.clone()));
@@ -267,6 +267,7 @@ impl DataPath {
             self.monitor.wake_at(moment);
         }
         if scheduler.is_out_of_room {
+            // Readers make room by reading, and only a measurement shows it.
             self.monitor.wake_soon();
         }
         drop(scheduler);

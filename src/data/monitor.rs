@@ -48,7 +48,6 @@ impl Monitor {
         }
     }
 
-    /// Readers make room by reading, and only a measurement shows it.
     pub fn wake_soon(&self) {
         self.wake_at(Instant::now() + MIN_INTERVAL);
     }
@@ -75,8 +74,10 @@ fn tick(data: &Arc<DataPath>) -> Duration {
         scheduler.set_room(room);
         (scheduler.is_idle(), scheduler.is_window_full)
     });
-    // A model that is larger than memory must start to reach the disk well before its first blocks are evicted.
-    data.writeback.set_deferred(is_window_full && data.budget.used() < data.budget.capacity() / 2);
+    // A model that is larger than memory must start to reach the disk well before its first blocks are evicted. Blocks in
+    // private buffers must reach it for other mounts to see them.
+    let can_wait = data.budget.used() < data.budget.capacity() / 2 && data.has_shared_buffers();
+    data.writeback.set_deferred(is_window_full && can_wait);
     for object in &objects {
         if let Some(buffer) = object.buffer().filter(|buffer| object.disk.is_durable() && buffer.allocated_bytes() > 0)
         {

@@ -36,11 +36,9 @@ impl Fs {
             return reply.data(&[]);
         }
         let mut reply = Some(reply);
-        let is_hit = match file.backing.get().and_then(|backing| backing.mapped(&bytes)) {
-            Some(data) => Some(self.serve(&mut reply, data)),
-            None => file.reader.blob.try_read(bytes.clone(), |data| self.serve(&mut reply, data)),
-        }
-        .is_some();
+        let mut serve = |data: &[u8]| self.serve(&mut reply, data);
+        let from_backing_file = file.backing.get().and_then(|backing| backing.mapped(&bytes)).map(&mut serve);
+        let is_hit = from_backing_file.or_else(|| file.reader.blob.try_read(bytes.clone(), serve)).is_some();
         file.reader.note_read(&bytes, !is_hit);
         if is_hit {
             self.note_served(&file, node, bytes);

@@ -24,8 +24,8 @@ const LATE_CLOSE: Duration = Duration::from_millis(10);
 const SETTLED: Duration = Duration::from_secs(1);
 /// A load that has yet to open some shards lasts through a pause of this length.
 const PAUSE: Duration = Duration::from_secs(10);
-/// One run of reads may have one part in this many of the buffers' capacity fetched ahead of all guesses. That is half
-/// of what guesses leave free.
+/// One run of reads may have one part in this many of the buffers' capacity fetched ahead of all guesses. That is what
+/// the lower priorities leave free.
 const LEAD_SHARE: u64 = 16;
 
 #[derive(Debug, PartialEq)]

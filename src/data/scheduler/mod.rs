@@ -81,11 +81,12 @@ pub struct Room {
 }
 
 impl Room {
-    /// Guesses leave an eighth of the buffer to readers that turn to another part of the model.
+    /// Each priority leaves part of the buffer to those above it, for readers that turn to another part of the model.
     fn for_priority(self, priority: Priority) -> u64 {
         match priority {
             Priority::Urgent => u64::MAX,
-            Priority::Near | Priority::Soon => self.free,
+            Priority::Near => self.free,
+            Priority::Soon => self.free.saturating_sub(self.capacity / 16),
             Priority::Guess => self.free.saturating_sub(self.capacity / 8),
         }
     }

@@ -125,13 +125,13 @@ fn a_range_outlives_a_failed_request_and_not_its_owner() {
 
 #[test]
 fn guesses_leave_room_for_readers_and_a_pinned_object_needs_none() {
-    let mut rig = Rig::new(Room { capacity: 80, free: 80 });
+    let mut rig = Rig::new(Room { capacity: 96, free: 96 });
     rig.scheduler.prefetch(11, 0, 0..BLOCKS, Priority::Guess);
     rig.deliver_all();
-    assert_eq!((rig.present(), rig.scheduler.is_out_of_room), ([70, 0, 0], true));
+    assert_eq!((rig.present(), rig.scheduler.is_out_of_room), ([84, 0, 0], true));
     (1..3).for_each(|id| rig.scheduler.prefetch(11, id, 0..BLOCKS, Priority::Soon));
     rig.deliver_all();
-    assert_eq!(rig.present(), [70, 10, 160]);
+    assert_eq!(rig.present(), [84, 6, 160]);
 }
 
 #[test]
