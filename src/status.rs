@@ -127,7 +127,7 @@ pub struct ModelStatus {
     pub bytes: u64,
     /// What the cache disk has now.
     pub cached_bytes: u64,
-    /// What has yet to drain to it, or has no room there.
+    /// What has yet to be written to it, or has no room there.
     pub in_memory_bytes: u64,
     pub fetched_bytes: u64,
     pub from_cache_bytes: u64,

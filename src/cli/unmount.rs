@@ -45,7 +45,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     kernel::unmount(&path, manner)?;
     if let Some(memory) = memory.filter(|memory| memory.undrained_bytes > 0) {
         let fate = match memory.is_draining {
-            true => "they go on to the cache disk in the background, as far as memory still has them",
+            true => "they go on to the cache disk in the background",
             false => "the cache disk has no room for them, so the next load fetches them again",
         };
         output::complain(&format!("{} are only in memory; {fate}", size(memory.undrained_bytes)));

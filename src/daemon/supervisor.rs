@@ -131,7 +131,7 @@ pub struct Supervisor {
     restarts: u64,
     silent_starts: u32,
     is_retired: bool,
-    /// Bytes that have yet to drain outlive a serving process because of this.
+    /// The buffers outlive a serving process because of this.
     _memory: Option<MemoryDirectory>,
 }
 

@@ -82,11 +82,11 @@ fn serve(channel: &Arc<Channel>) -> anyhow::Result<()> {
     session.run()?;
     let its_fs = fs.clone();
     runtime.block_on(runtime.spawn(async move { its_fs.shut_down().await }))?;
-    // The drain can take minutes, so it ends with the supervisor, which a user can stop.
+    // Write-back can take minutes, so it ends with the supervisor, which a user can stop.
     let supervisor_ends = runtime.spawn_blocking(move || orders.join());
     runtime.block_on(async {
         tokio::select! {
-            () = fs.drain() => {}
+            () = fs.write_back() => {}
             _ = supervisor_ends => {}
         }
     });

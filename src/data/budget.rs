@@ -95,6 +95,8 @@ struct Balance {
     spare: i64,
     /// Bytes that have been reserved, and that a measurement would not show yet.
     reserved: u64,
+    /// The machine itself has no memory to spare, whatever the user's bound.
+    is_machine_short: bool,
 }
 
 /// Counts memory that is being allocated, until it is dropped.
@@ -133,7 +135,8 @@ impl Budget {
     pub fn update(&self, objects: &[Arc<Object>], measure: impl FnOnce() -> (i64, Option<u64>)) -> Room {
         let mut balance = self.balance.lock();
         let (machine_spare, used_by_all) = measure();
-        let used: u64 = self.evictable(objects).map(|(_, buffer)| buffer.allocated_bytes()).sum();
+        balance.is_machine_short = machine_spare < 0;
+        let used: u64 = self.evictable(objects, &balance).map(|(_, buffer)| buffer.allocated_bytes()).sum();
         let within_bound = match self.bound {
             None => i64::MAX,
             Some(0) => self.floor as i64 - used as i64,
@@ -177,7 +180,7 @@ impl Budget {
         if balance.spare >= 0 {
             return;
         }
-        let unpinned: Vec<_> = self.evictable(objects).filter(|(_, buffer)| !buffer.is_pinned()).collect();
+        let unpinned: Vec<_> = self.evictable(objects, balance).filter(|(_, buffer)| !buffer.is_pinned()).collect();
         for class in EVICTION_ORDER {
             let mut excess = balance.spare.min(0).unsigned_abs();
             let mut candidates: Vec<_> = unpinned.iter().collect();
@@ -201,17 +204,23 @@ impl Budget {
         }
     }
 
-    /// A process that borrows no memory leaves a buffer that another has open for that one to shrink.
-    fn evictable<'o>(&self, objects: &'o [Arc<Object>]) -> impl Iterator<Item = (&'o Arc<Object>, Arc<Buffer>)> {
+    /// A process that borrows no memory leaves a buffer that another has open for that one to shrink, unless the machine
+    /// needs it.
+    fn evictable<'o>(
+        &self,
+        objects: &'o [Arc<Object>],
+        balance: &Balance,
+    ) -> impl Iterator<Item = (&'o Arc<Object>, Arc<Buffer>)> + use<'o> {
+        let takes_any = self.bound != Some(0) || balance.is_machine_short;
         let buffers = objects.iter().filter_map(|object| Some((object, object.buffer()?)));
-        buffers.filter(|(_, buffer)| self.bound != Some(0) || !buffer.is_open_in_another_process())
+        buffers.filter(move |(_, buffer)| takes_any || !buffer.is_open_in_another_process())
     }
 }
 
 /// Returns the bytes freed.
 fn evict(object: &Object, buffer: &Buffer, pages: Vec<Range<u64>>) -> u64 {
     let mut freed = 0;
-    for block in pages.into_iter().flat_map(|pages| buffer.evict(pages).unwrap_or_default()) {
+    for block in pages.into_iter().map_while(|pages| buffer.evict(pages).ok()).flatten() {
         let bytes = object.bytes_of(&(block..block + 1));
         freed += bytes.end - bytes.start;
         if !object.disk.blocks.contains(block) {

@@ -34,6 +34,10 @@ impl DiskCopy {
         self.file.load_full()
     }
 
+    pub fn is_open(&self, file: &Arc<CacheFile>) -> bool {
+        self.file.load().as_ref().is_some_and(|open| Arc::ptr_eq(open, file))
+    }
+
     pub fn open(&self) -> Option<Arc<CacheFile>> {
         self.open_with(|| self.cache.existing(&self.label.name, self.label.size)).ok()
     }
@@ -81,7 +85,8 @@ impl DiskCopy {
     pub fn sealed(&self) -> Option<Arc<CacheFile>> {
         let file = self.open()?;
         let trust = self.run(&file, 0..0, CacheFile::trust).ok()?;
-        self.is_durable.store(trust == Trust::Durable, Ordering::Relaxed);
+        let _updating = self.updating.lock();
+        self.is_durable.store(trust == Trust::Durable && self.is_open(&file), Ordering::Relaxed);
         (trust != Trust::Unchecked).then_some(file)
     }
 

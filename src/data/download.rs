@@ -17,7 +17,7 @@ use crate::origin::fleet::{FleetReader, Haste, Piece};
 use crate::origin::{ErrorKind, Result, StoreError, Version};
 
 /// Another process that has claimed blocks and delivers none for this long is stopped, or its store is slower.
-const CLAIM_TIMEOUT: Duration = Duration::from_secs(3);
+pub(super) const CLAIM_TIMEOUT: Duration = Duration::from_secs(3);
 /// File locks cannot be awaited with a deadline.
 const CLAIM_POLL: Duration = Duration::from_millis(5);
 /// Creating the disk's copy can mean evicting others, and no reader waits longer than this for that.
@@ -26,6 +26,7 @@ const CREATION_TIMEOUT: Duration = Duration::from_millis(100);
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(5);
 /// A refusal of an object that has never been read is final after this long.
 const DENIAL_TIMEOUT: Duration = Duration::from_millis(700);
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 struct Download {
     data: Arc<DataPath>,
@@ -79,7 +80,22 @@ pub(super) async fn run(user: Membership, request: RangeRequest) {
 }
 
 impl Download {
+    /// Memory that is short, or a process that is stopped inside a buffer's lock, is waited out like a failing store.
     async fn run(&mut self) -> Result<()> {
+        let start = Instant::now();
+        loop {
+            match self.deliver().await {
+                Err(error)
+                    if error.kind == ErrorKind::Transient && self.is_wanted() && self.should_retry(&error, start) =>
+                {
+                    tokio::time::sleep(RETRY_PAUSE).await;
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    async fn deliver(&mut self) -> Result<()> {
         if !self.data.has_shared_buffers() && self.object.disk.if_open().is_none() {
             let object = self.object.clone();
             let creation = spawn_blocking(move || object.disk.open_or_create().is_ok());
@@ -213,11 +229,12 @@ impl Download {
 
 /// The claim is made where other processes will look for the blocks: in a shared buffer, or else on the disk.
 fn claim_first_missing(
-    data: &DataPath,
-    object: &Object,
+    data: &Arc<DataPath>,
+    object: &Arc<Object>,
     blocks: Range<u64>,
     may_ignore_claim: bool,
 ) -> io::Result<Attempt> {
+    data.follow_discard(object);
     let buffer = object.open_or_create_buffer(&data.buffers)?;
     let first_missing = || {
         let start = object.first_missing(blocks.clone())?;

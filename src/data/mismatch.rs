@@ -12,8 +12,20 @@ use crate::origin::{ErrorKind, StoreError};
 impl DataPath {
     /// Like [`Self::discard`], for a fault that a check of `file` has found. Several checks may find the same one.
     pub(super) fn discard_file(self: &Arc<Self>, object: &Arc<Object>, file: &Arc<CacheFile>, error: &Error) {
-        if object.disk.if_open().is_some_and(|open| Arc::ptr_eq(&open, file)) {
+        if object.disk.is_open(file) {
             self.discard(object, error);
+        }
+    }
+
+    /// Lets go of an object's copies if another process has discarded its buffer. It does not block.
+    pub(super) fn follow_discard(self: &Arc<Self>, object: &Arc<Object>) {
+        if object.take_discarded_buffer() {
+            object.has_failed_digest.store(true, Ordering::Relaxed);
+            let (data, object) = (self.clone(), object.clone());
+            self.runtime.spawn_blocking(move || {
+                object.disk.if_open().map(|file| object.disk.close(&file));
+                data.announce(&object, PageEvent::WrongBytes);
+            });
         }
     }
 
@@ -24,6 +36,7 @@ impl DataPath {
         // The buffer goes first, so that none of it is written into a new file on the disk.
         object.open_buffer(&self.buffers);
         object.buffer().inspect(|buffer| buffer.discard());
+        object.take_discarded_buffer();
         if let Some(file) = object.disk.open() {
             file.discard();
             object.disk.close(&file);
@@ -45,7 +58,9 @@ impl DataPath {
         if let Some(version) = object.versions().first() {
             let prefetch = self.blob(version).prefetch();
             prefetch.want(0..version.size, Priority::Guess);
-            self.runtime.spawn(async move { prefetch.finish().await });
+            // With no room anywhere it would never finish, and would keep the object in memory.
+            let limit = self.settings.read_timeout;
+            self.runtime.spawn(async move { tokio::time::timeout(limit, prefetch.finish()).await });
         }
     }
 }

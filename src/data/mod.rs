@@ -215,6 +215,7 @@ impl DataPath {
         let user = Membership::new(self.clone(), object.clone(), Role::User);
         drop(objects);
         tokio::task::block_in_place(|| {
+            self.follow_discard(&user.object);
             user.object.open_buffer(&self.buffers);
             user.object.disk.refresh(user.object.disk.all_blocks());
             user.object.disk.if_open().and_then(|_| user.object.disk.sealed());

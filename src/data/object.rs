@@ -103,6 +103,13 @@ impl Object {
         self.open_buffer_with(|| directory.open_or_create(&self.label))
     }
 
+    /// Lets go of the buffer if it has been discarded, and returns whether it had been.
+    pub fn take_discarded_buffer(&self) -> bool {
+        let Some(buffer) = self.buffer.load_full().filter(|buffer| buffer.is_discarded()) else { return false };
+        self.buffer.compare_and_swap(&buffer, None);
+        true
+    }
+
     pub fn close_buffer(&self) {
         self.buffer.swap(None).inspect(|buffer| buffer.close());
         self.claims.lock().clear();

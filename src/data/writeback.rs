@@ -10,8 +10,9 @@ use std::time::{Duration, Instant};
 
 use fixedbitset::FixedBitSet;
 use parking_lot::{Condvar, Mutex};
-use weightfs_cache::{BLOCK_SIZE, BLOCKS_PER_PAGE, Error};
+use weightfs_cache::{BLOCK_SIZE, BLOCKS_PER_PAGE, CacheFile, Claim, Error};
 
+use super::download::CLAIM_TIMEOUT;
 use super::object::{Object, Role};
 use super::{DataPath, ObjectId, PageEvent, SMALL_FILE};
 use crate::logging::OnceAMinute;
@@ -47,7 +48,8 @@ struct Progress {
     writing: Vec<Range<u64>>,
     is_sealing: bool,
     has_allocated_ahead: bool,
-    claimed_until: Option<Instant>,
+    /// Another process has had a claim on the next job since this moment, and the job is tried again at the second.
+    claimed: Option<(Instant, Instant)>,
     refused_until: Option<Instant>,
     unused_since: Option<Instant>,
 }
@@ -76,7 +78,8 @@ impl Progress {
     }
 
     fn next_job(&mut self, object: &Object, now: Instant) -> Option<Job> {
-        if self.is_sealing || self.claimed_until.is_some_and(|until| now < until) || !self.is_pending(object, now) {
+        if self.is_sealing || self.claimed.is_some_and(|(_, retry_at)| now < retry_at) || !self.is_pending(object, now)
+        {
             return None;
         }
         let mut dirty = object.dirty();
@@ -100,7 +103,10 @@ impl Progress {
             && object.label.size > SMALL_FILE
             && !object.is_deleted.load(Ordering::Relaxed)
             && !object.dirty().is_clear();
-        !is_retained && !self.is_pending(object, now) && !object.buffer().is_some_and(|buffer| buffer.is_pinned())
+        // Only the last process that has a pinned buffer open can tell when its loader lets go, so that one stays.
+        let is_last_with_pin =
+            object.buffer().is_some_and(|buffer| buffer.is_pinned() && !buffer.is_open_in_another_process());
+        !is_retained && !self.is_pending(object, now) && !is_last_with_pin
     }
 }
 
@@ -203,8 +209,13 @@ impl Writeback {
             Job::Seal => progress.is_sealing = false,
         }
         match outcome {
-            Ok(()) => object.release_finished_claims(),
-            Err(Setback::ClaimedByAnother) => progress.claimed_until = Some(now + RETRY_AFTER_CLAIM),
+            Ok(()) => {
+                progress.claimed.take_if(|(since, _)| now < *since + CLAIM_TIMEOUT);
+                object.release_finished_claims();
+            }
+            Err(Setback::ClaimedByAnother) => {
+                progress.claimed = Some((progress.claimed.map_or(now, |(since, _)| since), now + RETRY_AFTER_CLAIM));
+            }
             Err(Setback::Refused) => {
                 progress.refused_until = Some(now + RETRY_AFTER_REFUSAL);
                 object.claims.lock().clear();
@@ -216,12 +227,13 @@ impl Writeback {
         // The file is opened before the buffer is read. Bytes that fail their digest leave the buffer first, and so they
         // cannot reach the file that replaces theirs.
         let file = object.disk.open_or_create().map_err(|error| self.refusal(&error))?;
-        let _claim = file.claim(blocks.clone()).transpose().ok_or(Setback::ClaimedByAnother)?;
+        let claim = self.claim(object, &file, blocks.clone());
         object.disk.refresh(blocks.clone());
         // Writing blocks again would break a seal that another process has made.
         let Some(buffer) = object.buffer().filter(|_| !blocks.clone().any(|block| file.has(block))) else {
             return Ok(());
         };
+        let _claim = claim?;
         if allocates_ahead {
             // Allocating locks a file against writes, and is slow once those keep the disk busy.
             let _ = file.reserve_all_if_free();
@@ -241,6 +253,18 @@ impl Writeback {
         Ok(())
     }
 
+    /// Keeps other processes from doing the same job. One that has held the object up for too long is stopped, or is
+    /// waiting for us, and its claims are ignored from then on. Both would write the same bytes.
+    fn claim(&self, object: &Object, file: &CacheFile, blocks: Range<u64>) -> Result<Option<Claim>, Setback> {
+        let claimed = self.state.lock().objects.get(&object.id).and_then(|progress| progress.claimed);
+        match file.claim(blocks) {
+            Ok(None) if claimed.is_none_or(|(since, _)| since.elapsed() < CLAIM_TIMEOUT) => {
+                Err(Setback::ClaimedByAnother)
+            }
+            outcome => Ok(outcome.ok().flatten()),
+        }
+    }
+
     fn refusal(&self, error: &Error) -> Setback {
         if self.warnings.lock().is_due(Instant::now()) {
             tracing::warn!("some blocks will pass through memory and stay uncached: {error}");
@@ -252,7 +276,7 @@ impl Writeback {
 /// Checks and flushes a complete file. The check reads it into the page cache, which takes the buffer's place part by part.
 fn seal(data: &Arc<DataPath>, object: &Arc<Object>) -> Result<(), Setback> {
     let file = object.disk.open_or_create().map_err(|_| Setback::Refused)?;
-    let _claim = file.claim(0..1).transpose().ok_or(Setback::ClaimedByAnother)?;
+    let _claim = data.writeback.claim(object, &file, 0..1)?;
     data.announce(object, PageEvent::OnDisk);
     let buffer = object.buffer();
     let evict = |blocks: Range<u64>| {

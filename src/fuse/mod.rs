@@ -213,7 +213,7 @@ impl Fs {
     }
 
     /// Returns once the cache disk has what is left in memory. Call it after [`Self::shut_down`].
-    pub async fn drain(&self) {
+    pub async fn write_back(&self) {
         let undrained = self.data.memory_status().undrained_bytes;
         if undrained > 0 {
             tracing::info!("writing {} from memory to the cache disk before this process ends", text::size(undrained));

@@ -14,6 +14,8 @@ use crate::origin::ErrorKind;
 /// A replied page stays in the kernel while one part in this many of the memory is served after it. See
 /// [`Fs::note_served`].
 const KEPT_SHARE: u64 = 16;
+/// Less would not cover the readahead of many threads, which they have yet to use.
+const MIN_KEPT: u64 = 64 << 20;
 
 impl Fs {
     pub(super) fn read(
@@ -60,7 +62,7 @@ impl Fs {
     fn note_served(&self, file: &OpenFile, node: u64, bytes: Range<u64>) {
         file.reader.blob.note_served(&bytes);
         if !file.reader.fits_twice() && file.reader.blob.has_in_memory(&bytes) {
-            self.invalidator.drop_behind(node, bytes, self.data.memory_capacity() / KEPT_SHARE);
+            self.invalidator.drop_behind(node, bytes, (self.data.memory_capacity() / KEPT_SHARE).max(MIN_KEPT));
         }
     }
 

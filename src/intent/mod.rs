@@ -1,4 +1,4 @@
-//! What a loader means: opens, misses, reads and time go in, and demands come out.
+//! What a loader means: opens, misses, reads and time go in, and ranges to prefetch come out.
 //!
 //! `load`, `planner`, `account`, `hints`, `program`, `turns` and `waiting` are rules, and `habits` and `snapshots` hold
 //! more. They do no I/O and take time as an argument. `loads`, `model`, `reader`, `foresight` and `errands` feed them

@@ -1,4 +1,4 @@
-//! One model being loaded: its shards, and the demands that carry out its [`Load`].
+//! One model being loaded: its shards, and the prefetches that carry out its [`Load`].
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};

@@ -143,3 +143,35 @@ fn the_limit_stays_with_the_cache_and_looking_evicts_nothing() {
     site.succeed(&["warm", "s3://models/other", "--max-cache-size", "1TiB"]);
     assert_eq!(site.status().cache.limit_bytes, 1 << 40);
 }
+
+#[test]
+fn a_buffer_that_two_mounts_have_pinned_is_given_back() {
+    if lacks(Need::Passthrough) {
+        return;
+    }
+    let first = Site::new();
+    let (sites, bytes) = ([&first, &Site::with(first.s3.clone())], first.s3.put("a.bin", random(1, 16 * MIB)));
+    let cache = first.cache();
+    // With no room on the disk, both have to map the buffer.
+    let flags = ["--prefetch", "model", "--max-cache-size", "0", "--cache", cache.to_str().unwrap()];
+    sites.iter().for_each(|site| site.mount(&flags));
+    let mappings = sites.map(|site| map(site.path("a.bin")));
+    assert!(mappings.iter().all(|mapping| mapping[..] == bytes));
+    assert_eq!(sites.map(|site| site.status().memory.pinned_bytes), [16 << 20; 2]);
+    drop(mappings);
+    first.succeed(&["warm", "s3://models/a.bin", "--max-cache-size", "1GiB"]);
+    eventually("the memory given back", || first.status().memory.borrowed_bytes < MIB as u64);
+}
+
+#[test]
+fn a_stopped_process_that_has_claimed_blocks_holds_up_no_write_back() {
+    let site = Site::new();
+    let bytes = site.s3.put("a", random(1, 8 * MIB));
+    site.mount(&["--prefetch", "off"]);
+    let file = File::open(site.path("a")).unwrap();
+    site.wait_until_drained();
+    let cache = weightfs_cache::Cache::open(&site.cache(), None).unwrap();
+    let _claim = cache.existing(&cache.list()[0].name, 8 << 20).unwrap().claim(0..8).unwrap().unwrap();
+    assert!(read_at(&file, 0, 8 * MIB).unwrap() == bytes);
+    eventually("the file durable", || is_every_large_file_durable(&site));
+}

@@ -236,6 +236,28 @@ def test_damaged_bytes_of_a_member_are_fetched_again_from_the_bucket(site, fleet
 
 
 @on("gcs")
+def test_damaged_bytes_leave_every_mount_of_the_cache(site, fleet):
+    data = site.put("a.bin", os.urandom(12 * MIB))
+    fleet.start(1)
+    fleet.warm()
+    damage(next(chunk for chunk in fleet.chunks() if data[MIB : MIB + 64] in chunk.read_bytes()))
+    first, second = fleet.node(), fleet.node()
+    second.env["WEIGHTFS_CACHE"] = str(first.cache)
+    for node in (first, second):
+        node.mount(*fleet.flags, "--no-passthrough", "--prefetch=off")
+    with open(second.path / "a.bin", "rb") as file:
+        assert file.read(4 * MIB) != data[: 4 * MIB]
+        # The second mount is stopped, so that the first is the one that finds the fault.
+        os.kill(pid := second.status()["pid"], signal.SIGSTOP)
+        try:
+            read(first)
+            until("the mismatch", lambda: first.status()["fleet_mismatches"] == 1)
+        finally:
+            os.kill(pid, signal.SIGCONT)
+        until("the right bytes", lambda: os.pread(file.fileno(), 12 * MIB, 0) == data, 10)
+
+
+@on("gcs")
 def test_a_store_whose_digest_is_wrong_is_believed_in_the_end(site, fleet):
     data = site.put("a.bin", os.urandom(9 * MIB))
     site.store.objects[f"{site.prefix}a.bin"].headers["x-goog-hash"] = "crc32c=AAAAAA=="

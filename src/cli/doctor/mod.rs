@@ -144,9 +144,11 @@ fn check_kernel(cache: CacheConfig) -> anyhow::Result<Vec<Finding>> {
             let detail = format!("up to {} can wait there for the cache disk", size(status.memory.limit_bytes));
             finding("memory tier", Verdict::Ok, detail)
         }
-        Some(reason) => {
-            finding("memory tier", Verdict::Warning, format!("off, so cold loads use the page cache alone: {reason}"))
-        }
+        Some(reason) => finding(
+            "memory tier",
+            Verdict::Warning,
+            format!("buffers cannot be mapped by loaders, so cold loads take more processor time: {reason}"),
+        ),
     };
     let passthrough = match status.passthrough_off_reason {
         None => finding("passthrough", Verdict::Ok, "cached files are read as local ones"),

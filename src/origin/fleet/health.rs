@@ -14,7 +14,7 @@ const RECENT_DELIVERY: Duration = Duration::from_secs(1);
 
 /// A member that sends nothing may be waiting for the bucket, so it is first asked whether it is alive.
 const SILENCE_BEFORE_A_PING: Duration = Duration::from_millis(250);
-/// Each answer doubles the silence that is borne, by up to this. Behind a slow bucket, all flights are silent for long.
+/// Each answer doubles the silence that is borne, by up to this. Behind a slow bucket, all requests are silent for long.
 const LONGEST_PING_GAP: Duration = Duration::from_secs(2);
 /// A member may take this many times as long as the others do, and as the bucket would. Leaving it costs the whole
 /// fleet a second read.

@@ -12,7 +12,7 @@ use crate::origin::{ErrorKind, Result, StoreError};
 
 /// It leaves time for one lost packet to be sent again.
 const PING_PATIENCE: Duration = Duration::from_millis(1500);
-/// Flights that fall silent together share one ping.
+/// Requests that fall silent together share one ping.
 const PING_HOLDS: Duration = Duration::from_millis(500);
 /// Less than a member waits, so that no request meets a connection that is being closed.
 const IDLE_TIME: Duration = Duration::from_secs(20);

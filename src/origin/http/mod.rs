@@ -22,7 +22,7 @@ pub fn client(ca_bundle: Option<&Path>) -> anyhow::Result<ClientBuilder> {
     Ok(reqwest::Client::builder()
         .user_agent(concat!("weightfs/", env!("CARGO_PKG_VERSION")))
         .tls_backend_preconfigured(trust::tls(ca_bundle)?)
-        // With HTTP/2, all flights and their hedges would share one connection.
+        // With HTTP/2, all requests and their hedges would share one connection.
         .http1_only()
         .dns_resolver(addresses::RotatingResolver::default())
         .connect_timeout(CONNECT_TIMEOUT)

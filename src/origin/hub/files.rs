@@ -138,7 +138,7 @@ impl Files {
         }
         let location = self.location(repository, address).await?;
         let outcome = self.client.get(repository, location.clone(), Some(range)).await;
-        // Other flights meet the same refusal, and must not throw away the address that the first of them has got.
+        // Other requests meet the same refusal, and must not throw away the address that the first of them has got.
         if outcome.as_ref().is_err_and(has_expired) && self.locations.get(address).await == Some(location) {
             self.locations.invalidate(address).await;
         }
