@@ -52,15 +52,15 @@ CONFIG = LlamaConfig(
 Places = dict[str, tuple[int, int]]  # each tensor's offset in its file, and its size
 
 
-def write_model(folder: Path, shard_bytes: float) -> Places:
+def write_model(folder: Path, shard_bytes: float, config: LlamaConfig = CONFIG) -> Places:
     with torch.device("meta"):
-        tensors = LlamaForCausalLM(CONFIG).state_dict()
+        tensors = LlamaForCausalLM(config).state_dict()
     shards: list[list[str]] = [[]]
     for name, tensor in tensors.items():
         if 2 * (sum(tensors[other].numel() for other in shards[-1]) + tensor.numel()) > shard_bytes:
             shards.append([])
         shards[-1].append(name)
-    CONFIG.save_pretrained(folder)
+    config.save_pretrained(folder)
     places: Places = {}
     weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, 1):

@@ -17,7 +17,6 @@ import shlex
 import shutil
 import signal
 import socket
-import struct
 import subprocess
 import sys
 import time
@@ -33,11 +32,11 @@ import numpy as np
 import race
 import safetensors.torch
 import torch
+from full_size import TILE, Places, write_model
 from safetensors import safe_open
 from transformers import LlamaConfig, LlamaForCausalLM
 
 DEVICE = os.environ.get("DEVICE", "cuda:0")
-TILE = (64 << 20) + 4098
 SHAPES = {  # vocabulary, hidden size, intermediate size, layers, heads
     "1b": (32000, 2048, 5632, 22, 32),
     "8b": (128256, 4096, 14336, 32, 32),
@@ -50,13 +49,12 @@ MOUNTS = {
     "no-copies": MOUNT + " --loader-copies 0",
     "no-passthrough": MOUNT + " --no-passthrough",
 }
-Places = dict[str, tuple[int, int]]  # each tensor's offset in its file, and its size
 Tensors = dict[str, torch.Tensor]
 
 
-def write_model(folder: Path, shape: str, shard_bytes: float) -> Places:
+def config_of(shape: str) -> LlamaConfig:
     vocabulary, hidden, intermediate, layers, heads = SHAPES[shape]
-    config = LlamaConfig(
+    return LlamaConfig(
         vocab_size=vocabulary,
         hidden_size=hidden,
         intermediate_size=intermediate,
@@ -67,31 +65,6 @@ def write_model(folder: Path, shape: str, shard_bytes: float) -> Places:
         dtype="float16",
         architectures=["LlamaForCausalLM"],
     )
-    with torch.device("meta"):
-        tensors = LlamaForCausalLM(config).state_dict()
-    shards: list[list[str]] = [[]]
-    for name, tensor in tensors.items():
-        if 2 * (sum(tensors[other].numel() for other in shards[-1]) + tensor.numel()) > shard_bytes:
-            shards.append([])
-        shards[-1].append(name)
-    config.save_pretrained(folder)
-    places: Places = {}
-    weight_map: dict[str, str] = {}
-    for number, names in enumerate(shards, 1):
-        file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
-        header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-        spans, at = {}, 0
-        for name in sorted(names):
-            spans[name] = (at, at := at + 2 * tensors[name].numel())
-            header[name] = {"dtype": "F16", "shape": list(tensors[name].shape), "data_offsets": spans[name]}
-        text = json.dumps(header).encode()
-        text += b" " * (-(8 + len(text)) % 4096)
-        (folder / file).write_bytes(struct.pack("<Q", len(text)) + text)
-        os.truncate(folder / file, 8 + len(text) + at)
-        places |= {name: (8 + len(text) + start, end - start) for name, (start, end) in spans.items()}
-        weight_map |= dict.fromkeys(names, file)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
-    return places
 
 
 def shards_of(folder: Path) -> list[str]:
@@ -319,7 +292,10 @@ def main() -> None:
     args = parser.parse_args()
     MOUNTS.update(pair.split("=", 1) for pair in args.mount)
     shutil.rmtree(args.work / "s3", ignore_errors=True)
-    places, tile = write_model(args.work / "s3/models/llama", args.model, args.shard_gb * 1e9), args.work / "tile"
+    places, tile = (
+        write_model(args.work / "s3/models/llama", args.shard_gb * 1e9, config_of(args.model)),
+        args.work / "tile",
+    )
     np.random.default_rng(0).integers(0, 0x3C00, TILE // 2, np.uint16).tofile(tile)
     command = [
         sys.executable,
