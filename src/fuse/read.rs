@@ -11,11 +11,11 @@ use super::caller::Caller;
 use super::{Fs, OpenFile, Result};
 use crate::origin::ErrorKind;
 
-/// A replied page stays in the kernel while one part in this many of the memory is served after it. See
-/// [`Fs::note_served`].
-const KEPT_SHARE: u64 = 16;
-/// Less would not cover the readahead of many threads, which they have yet to use.
-const MIN_KEPT: u64 = 64 << 20;
+/// Pages are dropped behind a reader in segments of this size, because each drop interrupts the reader's processors.
+const SEGMENT: u64 = 32 << 20;
+/// The segments that were read last stay, for ranks that lag. They take one part in this many of the memory.
+const KEPT_SHARE: u64 = 64;
+const MIN_KEPT_SEGMENTS: u64 = 2;
 
 impl Fs {
     pub(super) fn read(
@@ -61,8 +61,10 @@ impl Fs {
     /// have to reclaim those pages during the load, which costs much more than dropping them behind the reader.
     fn note_served(&self, file: &OpenFile, node: u64, bytes: Range<u64>) {
         file.reader.blob.note_served(&bytes);
-        if !file.reader.fits_twice() && file.reader.blob.has_in_memory(&bytes) {
-            self.invalidator.drop_behind(node, bytes, (self.data.memory_capacity() / KEPT_SHARE).max(MIN_KEPT));
+        let boundary = bytes.end - bytes.end % SEGMENT;
+        if bytes.start < boundary && !file.reader.fits_twice() && file.reader.blob.has_in_memory(&bytes) {
+            let kept = (self.data.memory_capacity() / KEPT_SHARE / SEGMENT).max(MIN_KEPT_SEGMENTS);
+            self.invalidator.drop_behind(node, boundary - SEGMENT..boundary, kept as usize);
         }
     }
 

@@ -190,7 +190,9 @@ def test_scattered_blocks_are_given_back_too(site, cgroup):
 
 def test_a_model_that_is_larger_than_memory_and_disk_is_fetched_once(site, cgroup):
     shards = put_shards(site, 6, 128)
-    with mapped(cgroup, mount_in(cgroup, 800, site, *NO_DISK), shards):
+    with mapped(cgroup, mount_in(cgroup, 800, site, *NO_DISK), shards) as loader:
+        mapped_kib = Path(f"/proc/{loader.pid}/status").read_text().split("RssFile:")[1].split()[0]
+        assert int(mapped_kib) < 160 << 10, "pages are dropped behind the reader"
         assert site.status()["fetched_bytes"] < 1.05 * 768 * MIB
 
 
