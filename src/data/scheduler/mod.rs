@@ -53,7 +53,7 @@ pub trait Presence: Clone {
     /// Whether the block is in memory or on the disk.
     fn has(&self, block: u64) -> bool;
 
-    /// Whether the block was evicted before it reached the disk. Guessing it again would only evict another.
+    /// Whether the block was evicted before it reached the disk. Its reader has most likely had it.
     fn was_dropped(&self, block: u64) -> bool;
 
     /// Whether a reader takes its blocks as they arrive.
@@ -129,7 +129,8 @@ struct Entry<P> {
 
 impl<P: Presence> Entry<P> {
     fn needs(&self, block: u64, priority: Priority) -> bool {
-        let is_skipped = priority == Priority::Guess && self.object.was_dropped(block);
+        let is_for_a_reader = matches!(priority, Priority::Urgent | Priority::Near);
+        let is_skipped = !is_for_a_reader && self.object.was_dropped(block) && !self.object.is_pinned();
         !self.in_flight.contains(block as usize) && !self.object.has(block) && !is_skipped
     }
 

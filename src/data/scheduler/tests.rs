@@ -138,7 +138,7 @@ fn guesses_leave_room_for_readers_and_a_pinned_object_needs_none() {
 fn a_dropped_block_is_fetched_again_for_a_reader_and_not_for_a_guess() {
     let mut rig = Rig::new(PLENTY);
     (20..30).for_each(|block| _ = rig.scheduler.object(0).dropped.set(block, true));
-    for (priority, present) in [(Priority::Guess, 150), (Priority::Near, 160)] {
+    for (priority, present) in [(Priority::Guess, 150), (Priority::Soon, 150), (Priority::Near, 160)] {
         rig.scheduler.prefetch(11, 0, 0..BLOCKS, priority);
         rig.deliver_all();
         assert_eq!(rig.present()[0], present);
