@@ -160,12 +160,6 @@ impl Cache {
         self.0.evict(&self.paths(name, size))
     }
 
-    /// Whether any process has the object open or mapped.
-    pub fn is_in_use(&self, name: &str, size: u64) -> bool {
-        let paths = self.paths(name, size);
-        File::open(&paths.map).is_ok_and(|map| lock::is_held_by_another(&map, &map::IN_USE)) || paths.is_mapped()
-    }
-
     /// Counts the directory afresh, then evicts the least recently used objects until `target` bytes or fewer are
     /// taken, or all that is left is pinned or in use.
     pub fn trim(&self, target: u64) -> Usage {

@@ -177,7 +177,7 @@ fn grandchildren(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     children(folder).flat_map(move |child| children(&child))
 }
 
-fn has_extension(path: &Path, extension: &str) -> bool {
+pub(crate) fn has_extension(path: &Path, extension: &str) -> bool {
     path.extension().is_some_and(|found| found == extension)
 }
 

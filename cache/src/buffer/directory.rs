@@ -9,6 +9,7 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use super::{Buffer, CHANGING, IN_USE, INODE_BYTES, state_length};
 use crate::directory::{OPEN_ATTEMPTS, file_stem, private_file};
+use crate::eviction::has_extension;
 use crate::lock::{self, Mode};
 
 /// The layout's version is part of the name, so programs with different layouts never share a buffer.
@@ -137,8 +138,4 @@ fn orphan_at(path: &Path) -> Option<BufferLabel> {
     state.read_to_string(&mut text).ok()?;
     let (name, note) = text.split_once('\0')?;
     Some(BufferLabel { name: name.to_owned(), size, note: note.to_owned() })
-}
-
-fn has_extension(path: &Path, extension: &str) -> bool {
-    path.extension().is_some_and(|found| found == extension)
 }
