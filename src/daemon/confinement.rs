@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use crate::process;
+
 const CAP_SYS_ADMIN: u64 = 1 << 21;
 
 #[derive(Clone, Default)]
@@ -16,8 +18,8 @@ pub(super) struct Confinement {
 
 impl Confinement {
     pub fn of_this_process() -> Self {
-        let read = |path: &str| fs::read_to_string(path).unwrap_or_default();
-        Self::parse(&read("/proc/self/status"), &read("/proc/self/attr/current"))
+        let security_label = fs::read_to_string("/proc/self/attr/current").unwrap_or_default();
+        Self::parse(&process::status_of(std::process::id()), &security_label)
     }
 
     fn parse(status: &str, security_label: &str) -> Self {

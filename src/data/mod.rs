@@ -369,7 +369,8 @@ impl DataPath {
     /// Tells the scheduler of an event, and starts the requests that follow from it.
     fn schedule<T>(self: &Arc<Self>, event: impl FnOnce(&mut Scheduler<Arc<Object>>, Instant) -> T) -> T {
         let fleet_members = self.store.fleet.as_ref().map_or(0, |fleet| fleet.usable_members()) as u64;
-        let network = Network { window: self.store.network.window(), fleet_members, unit: self.store.read_unit() };
+        let unit = self.store.read_unit().div_ceil(BLOCK_SIZE);
+        let network = Network { window: self.store.network.window(), fleet_members, unit };
         let mut scheduler = self.scheduler.lock();
         let now = Instant::now();
         let outcome = event(&mut scheduler, now);

@@ -89,7 +89,7 @@ pub fn note_answered(tree: &Tree, request: u64) {
 
 pub async fn remove_file(tree: &Tree, request: u64, path: &str, _: &PathLock) -> Result<()> {
     let begun = if let Some(ChangeStep::Removing(version)) = tree.steps.get(request) { Some(version) } else { None };
-    let (stored, staged) = match resolve_for_change(tree, path).await? {
+    let (stored, staged) = match find_reconciled(tree, path).await? {
         Some(Found::Object(version)) => (Some(Version::clone(&version)), None),
         Some(Found::Staged(staged)) => (staged.state().base.version().cloned(), Some(staged)),
         Some(Found::Directory) => return Err(Error::IsDirectory),
@@ -118,7 +118,7 @@ pub async fn begin_move(tree: &Tree, request: RenameRequest, from: &str, to: &st
     if let Some(step @ ChangeStep::Copied { .. }) = earlier {
         return Ok(apply_step(tree, from, step));
     }
-    let (source, target) = tokio::try_join!(resolve_for_change(tree, from), resolve_for_change(tree, to))?;
+    let (source, target) = tokio::try_join!(find_reconciled(tree, from), find_reconciled(tree, to))?;
     if matches!(&source, Some(Found::Object(version)) if version.is_placeholder()) {
         return Err(Error::Busy);
     }
@@ -190,7 +190,8 @@ pub async fn finish_move(tree: &Tree, moved: Moved, _: &PathLock) -> Result<()> 
     Ok(outcomes.into_iter().collect::<origin::Result<()>>()?)
 }
 
-async fn resolve_for_change(tree: &Tree, path: &str) -> Result<Option<Found>> {
+/// What a change will meet at `path`, once it is known whether an earlier save of a staged file there has succeeded.
+async fn find_reconciled(tree: &Tree, path: &str) -> Result<Option<Found>> {
     let found = names::find_for_change(tree, path).await?;
     if let Some(Found::Staged(staged)) = &found {
         saves::reconcile(tree, staged).await?;

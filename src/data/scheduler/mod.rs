@@ -64,13 +64,13 @@ pub trait Presence: Clone {
 }
 
 /// What has been measured of the network.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub struct Network {
     /// Bytes to keep requested.
     pub window: u64,
     /// The members of the fleet that are worth asking.
     pub fleet_members: u64,
-    /// The bytes that the store reads at a time. A shorter request costs it as much.
+    /// The blocks that the store reads at a time, at least 1. A shorter request costs it as much.
     pub unit: u64,
 }
 
@@ -414,7 +414,7 @@ impl<P: Presence> Scheduler<P> {
     /// Chooses a request's length. Requests share the network, so long ones would delay a reader's next block. They are
     /// used only for objects that nobody reads yet, and shrink as the backlog ends so that no connection finishes alone.
     fn cut_request(&self, id: ObjectId, run: Range<u64>, network: Network, room: u64, is_urgent: bool) -> RangeRequest {
-        let (window, unit) = (network.window / BLOCK_SIZE, network.unit.div_ceil(BLOCK_SIZE).max(1));
+        let (window, unit) = (network.window / BLOCK_SIZE, network.unit);
         // This is small enough to spread the window over many connections.
         let usual = window.div_ceil(32).min(8).max(window / self.max_requests as u64).clamp(1, MAX_REQUEST);
         let size = if self.object(id).is_being_read() { usual } else { (usual * 4).min(LONG_REQUEST).max(usual) };
