@@ -57,6 +57,12 @@ impl BlockSets {
         self.in_memory.difference_count(&(&self.on_disk | &self.read)) as u64
     }
 
+    fn leave_out(&mut self, pages: &[Range<u64>]) {
+        let count = self.in_memory.len();
+        let first_block = |page: u64| ((page * BLOCKS_PER_PAGE) as usize).min(count);
+        pages.iter().for_each(|run| self.in_memory.remove_range(first_block(run.start)..first_block(run.end)));
+    }
+
     /// Runs of pages that hold nothing dearer than `class`, enough to free `blocks` if there are that many. What was
     /// read longest ago goes first, and what will be read last.
     fn pages_to_evict(&self, class: Class, mut blocks: u64) -> Vec<Range<u64>> {
@@ -196,8 +202,7 @@ impl Budget {
                 if excess == 0 {
                     break;
                 }
-                let pages = BlockSets::of(object).pages_to_evict(class, excess.div_ceil(BLOCK_SIZE));
-                let freed = evict(object, buffer, pages);
+                let freed = evict_class(object, buffer, class, excess);
                 tracing::trace!(object = object.id, ?class, freed, "evict");
                 (excess, balance.spare) = (excess.saturating_sub(freed), balance.spare + freed as i64);
             }
@@ -217,6 +222,21 @@ impl Budget {
     }
 }
 
+/// Frees `bytes` in pages that hold nothing dearer than `class`, if there are that many. Returns the bytes freed.
+fn evict_class(object: &Object, buffer: &Buffer, class: Class, bytes: u64) -> u64 {
+    let (mut sets, mut freed) = (BlockSets::of(object), 0);
+    // Pages that are being read or written back stay, and the next ones go in their place.
+    while freed < bytes {
+        let pages = sets.pages_to_evict(class, (bytes - freed).div_ceil(BLOCK_SIZE));
+        if pages.is_empty() {
+            break;
+        }
+        sets.leave_out(&pages);
+        freed += evict(object, buffer, pages);
+    }
+    freed
+}
+
 /// Returns the bytes freed.
 fn evict(object: &Object, buffer: &Buffer, pages: Vec<Range<u64>>) -> u64 {
     let mut freed = 0;
@@ -233,12 +253,32 @@ fn evict(object: &Object, buffer: &Buffer, pages: Vec<Range<u64>>) -> u64 {
 
 #[cfg(test)]
 mod tests {
+    use weightfs_cache::{BufferDirectory, BufferLabel, Cache};
+
     use super::*;
 
     /// A letter for each block: `b`oth read and on the disk, on the `d`isk, `r`ead, `u`nread, or absent.
     fn sets(blocks: &str) -> BlockSets {
         let with = |letters: &str| blocks.match_indices(|letter| letters.contains(letter)).map(|(at, _)| at).collect();
         BlockSets { in_memory: with("bdru"), on_disk: with("bd"), read: with("br") }
+    }
+
+    #[test]
+    fn read_blocks_that_are_being_written_to_the_disk_cost_no_unread_block_its_place() {
+        let directory = tempfile::tempdir().unwrap();
+        let label = BufferLabel { name: "shard".into(), size: 32 * BLOCK_SIZE, note: String::new() };
+        let object = Arc::new(Object::new(0, label, Cache::open(directory.path(), None).unwrap()));
+        object.join(Role::User);
+        let buffer = object.open_or_create_buffer(&BufferDirectory::Private).unwrap();
+        let mut writer = buffer.writer(0..32).unwrap();
+        writer.allocate().unwrap();
+        writer.write(&vec![1; 32 << 20]);
+        drop(writer);
+        object.note_served(&(0..16 * BLOCK_SIZE));
+
+        let _being_written = buffer.read(0..8 * BLOCK_SIZE).unwrap();
+        Budget::new(0, None).update(std::slice::from_ref(&object), || (-6 << 20, None));
+        assert_eq!(object.in_memory().zeroes().collect::<Vec<_>>(), [8, 9, 10, 11, 12, 13]);
     }
 
     #[test]

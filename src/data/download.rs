@@ -53,6 +53,7 @@ enum Attempt {
 
 pub(super) async fn run(user: Membership, request: RangeRequest) {
     let (data, object) = (user.data.clone(), user.object.clone());
+    object.forget_served(request.blocks.clone());
     let mut versions = object.versions().into_iter();
     let version = versions.next().expect("whoever wants an object has named its version");
     let mut download =
@@ -252,7 +253,7 @@ impl Download {
                 self.object.meter.load().add(end - start, of_these);
                 (from_fleet, self.remaining.start) = (from_fleet - of_these, completed.end);
                 digests::hash_fetched(&self.data, &self.object, buffer, completed.clone());
-                self.object.note_arrived(completed);
+                self.object.wake(completed);
             }
         }
         Ok(())

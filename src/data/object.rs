@@ -50,7 +50,7 @@ pub(super) struct Object {
     opening_buffer: Mutex<()>,
     /// Claims on the disk's copy, for blocks in a private buffer. Other processes see those only once they are written.
     pub claims: Mutex<Vec<(Range<u64>, Claim)>>,
-    /// How much of each block has been served since the object was opened, or since the block arrived.
+    /// How much of each block has been served since the object was opened, or since the block was last requested.
     served_bytes: Box<[AtomicU32]>,
     /// The blocks that have been served in full.
     pub served: Bitmap,
@@ -258,13 +258,13 @@ impl Object {
         }
     }
 
-    /// Wakes the readers of blocks that have just become present.
-    pub fn note_arrived(&self, blocks: Range<u64>) {
-        for block in blocks.clone() {
+    /// Counts these blocks as unread again. Call it before they are fetched, because a reader may take each block the
+    /// moment that it arrives.
+    pub fn forget_served(&self, blocks: Range<u64>) {
+        for block in blocks {
             self.served_bytes[block as usize].store(0, Relaxed);
             self.served.set(block, false);
         }
-        self.wake(blocks);
     }
 
     /// Makes the readers who wait for any of `blocks` look again.
@@ -294,8 +294,7 @@ impl Object {
     pub fn join(&self, role: Role) {
         if self.roles[role as usize].fetch_add(1, SeqCst) == 0 && role != Role::Download {
             // A new load has read nothing yet, and has had none of what the last one dropped.
-            self.served_bytes.iter().for_each(|bytes| bytes.store(0, Relaxed));
-            self.served.clear();
+            self.forget_served(self.disk.all_blocks());
             self.dropped.clear();
         }
     }
