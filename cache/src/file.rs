@@ -104,9 +104,9 @@ impl CacheFile {
         Ok(())
     }
 
-    /// Stores whole blocks, from `first_block` on. Several blocks are written with `O_DIRECT` if `bytes` is aligned in
-    /// memory. A single block goes through the page cache, because it is a header or a small file, which the next open
-    /// will read again.
+    /// Stores whole blocks, from `first_block` on. They are written with `O_DIRECT` if `bytes` is aligned in memory.
+    /// The first block, if it comes alone, goes through the page cache, because it is a header or a small file, which
+    /// the next open will read again.
     pub fn write(&self, first_block: u64, bytes: &[u8]) -> Result<()> {
         let blocks = self.begin_write(first_block, bytes.len() as u64)?;
         let offset = first_block * BLOCK_SIZE;
@@ -114,7 +114,7 @@ impl CacheFile {
             let path = format!("/proc/self/fd/{}", self.data.as_raw_fd());
             File::options().write(true).custom_flags(nix::libc::O_DIRECT).open(path).ok()
         };
-        let aligned = if blocks.end - blocks.start > 1 { bytes.len() - bytes.len() % SECTOR } else { 0 };
+        let aligned = if blocks.end > 1 { bytes.len() - bytes.len() % SECTOR } else { 0 };
         let direct = (aligned > 0).then(|| self.direct.get_or_init(open_direct).as_ref()).flatten();
         let written = match direct.map(|file| file.write_all_at(&bytes[..aligned], offset)) {
             Some(Ok(())) => aligned,
