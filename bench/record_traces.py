@@ -41,7 +41,7 @@ def runs_of_reads(lines: list[Line], numbers: dict[str, int]) -> list[list[int]]
 
 def timed_steps(lines: list[Line], paths: list[str]) -> list[list[object]]:
     """Milliseconds, kind, file and two numbers: a read's range, or else the process. Adds new files to `paths`."""
-    lines = [line for line in lines if line["message"] in ("open", "close", "read")]
+    lines = [line for line in lines if line["message"] in ("open", "close", "missing", "read")]
     began = datetime.fromisoformat(lines[0]["timestamp"])
     steps: list[list[object]] = []
     for line in lines:

@@ -113,6 +113,7 @@ pub(super) async fn lookup(fs: &Fs, caller: &Caller, parent: u64, name: &OsStr) 
             fs.threads.note_file_lookup(caller.thread, text);
         }
         return answer.unwrap_or_else(|| {
+            fs.loads.note_missing(&path, || caller.process());
             let attributes = attributes::attributes_of(fs, 0, FileType::Directory, 0, SystemTime::UNIX_EPOCH);
             Ok(Answer { attributes, attributes_ttl: name_ttl, name_ttl })
         });

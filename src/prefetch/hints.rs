@@ -1,5 +1,5 @@
-//! Records which configs and pipeline indexes each process has opened. That shows what kind of loader it is before it
-//! reads any weights.
+//! Records which configs and pipeline indexes each process has opened, and which weights it has looked for in vain. That
+//! shows what kind of loader it is before it reads any weights.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -24,6 +24,7 @@ struct Event {
 #[derive(Default)]
 pub(super) struct Hints {
     opened: Events,
+    missing: Events,
 }
 
 /// What is known about a process when it opens a shard.
@@ -56,6 +57,17 @@ impl Hints {
         if self.opened.get(&key).is_none_or(|event| now > event.at + OPEN_COUNTS_FOR / 2) {
             remember(&mut self.opened, key, Event { at: now, program: opener.program_name().map(str::to_owned) });
         }
+    }
+
+    /// Records a lookup of weights that do not exist.
+    pub fn note_missing(&mut self, pid: u32, path: &str, now: Instant) {
+        remember(&mut self.missing, (pid, path.to_owned()), Event { at: now, program: None });
+    }
+
+    /// Whether the process has looked for the weights in one file since it last opened their index. `from_pretrained`
+    /// does so, and then takes them all. A pipeline stage goes straight to the index.
+    pub fn take_unsharded_lookup(&mut self, pid: u32, index: &str) -> bool {
+        index.strip_suffix(".index.json").is_some_and(|path| self.missing.remove(&(pid, path.to_owned())).is_some())
     }
 
     pub fn hints_for(&self, opener: &Opener, path: &str, now: Instant) -> LoaderHints {

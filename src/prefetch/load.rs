@@ -15,6 +15,9 @@ use super::streams::Streams;
 use crate::data::Priority;
 use crate::format::Format;
 
+/// `from_pretrained` builds its empty model between the index and the first shard, which takes at least this long. A
+/// reader of headers may look for the same files, but goes on at once.
+const MIN_BUILD_TIME: Duration = Duration::from_millis(20);
 /// The kernel reports a close in the background, so it can arrive this long after the next open.
 const LATE_CLOSE: Duration = Duration::from_millis(10);
 /// A model that has been idle for this long has been loaded. It also bridges a script's gap between two commands.
@@ -50,7 +53,7 @@ struct LoadShard {
     cached: u64,
     /// The process behind each open handle.
     openers: Vec<u32>,
-    was_opened: bool,
+    last_opened: Option<Instant>,
     streams: Streams,
 }
 
@@ -65,6 +68,8 @@ pub(super) struct Load {
     most_ahead: u64,
     /// The processes on whose behalf it fetches. 0 is any that we cannot see.
     loaders: BTreeSet<u32>,
+    /// The last process that turned to the index after it had looked for the weights in one file, and when.
+    index_fallback: Option<(u32, Instant)>,
     replay: Option<ProfileReplay>,
     recorder: ProfileRecorder,
     profile_update: Option<ProfileUpdate>,
@@ -88,6 +93,7 @@ impl Load {
             missing: 0,
             most_ahead: 0,
             loaders: BTreeSet::new(),
+            index_fallback: None,
             replay: None,
             recorder: ProfileRecorder::default(),
             profile_update: None,
@@ -123,6 +129,11 @@ impl Load {
         if self.mode == PrefetchMode::Model {
             self.planner.expect_whole_model(0);
         }
+    }
+
+    /// Says that a process has opened the index after it had looked for the weights in one file.
+    pub fn unsharded_file_missed(&mut self, pid: u32, now: Instant) {
+        self.index_fallback = Some((pid, now));
     }
 
     /// Says what a program is expected to read: a part, or else everything. All shards have been looked up.
@@ -167,7 +178,7 @@ impl Load {
     pub fn open(&mut self, index: usize, pid: u32, now: Instant) {
         self.add_loader(pid, now);
         let shard = &mut self.shards[index];
-        shard.was_opened = true;
+        shard.last_opened = Some(now);
         shard.openers.push(pid);
         self.planner.open(index);
     }
@@ -181,11 +192,15 @@ impl Load {
         loader_hints: LoaderHints,
         now: Instant,
     ) {
+        let opened = self.shards[index].last_opened.unwrap_or(now);
+        let index_fallback = self.index_fallback.take_if(|(process, _)| *process == pid);
+        let is_from_pretrained = index_fallback.is_some_and(|(_, at)| opened >= at + MIN_BUILD_TIME);
         // A program that only browses headers reads no config. An engine or a pipeline reads all the weights.
         if self.planner.is_whole(index) || loader_hints.since_config.is_none() && !loader_hints.is_engine {
             return;
         }
-        if loader_hints.is_engine || format == Some(Format::TorchZip) || loader_hints.is_part_of_a_pipeline {
+        let reads_all = loader_hints.is_engine || loader_hints.is_part_of_a_pipeline || is_from_pretrained;
+        if reads_all || format == Some(Format::TorchZip) {
             self.planner.expect_whole_model(index);
         } else if self.holds_the_one_before(index, pid) {
             self.pending_close_check = Some((now + LATE_CLOSE, index, pid));
@@ -240,7 +255,6 @@ impl Load {
             self.planner.forget_loader();
             self.loaders.clear();
             self.deferred.clear();
-
             self.steps.push(LoadAction::Abandon);
         }
     }
@@ -270,10 +284,10 @@ impl Load {
         if let Some((_, index, pid)) = self.pending_close_check.take_if(|(moment, ..)| now >= *moment)
             && self.holds_the_one_before(index, pid)
         {
-            self.planner.expect_whole_model(index);
+            // The loader will begin with the shard that it opened first.
+            self.planner.expect_whole_model(index - 1);
         }
         let mut plan = std::mem::take(&mut self.deferred);
-
         match &mut self.replay {
             None => plan.extend(self.planner.take_plan()),
             Some(replay) => {
@@ -331,12 +345,12 @@ impl Load {
     }
 
     pub fn has_begun(&self) -> bool {
-        self.shards.iter().any(|shard| shard.was_opened)
+        self.shards.iter().any(|shard| shard.last_opened.is_some())
     }
 
     /// Whether a shard has been opened and closed again.
     pub fn is_done_with(&self, index: usize) -> bool {
-        self.shards[index].was_opened && self.shards[index].openers.is_empty()
+        self.shards[index].last_opened.is_some() && self.shards[index].openers.is_empty()
     }
 
     pub fn is_settled(&self, now: Instant) -> bool {
@@ -349,7 +363,7 @@ impl Load {
     }
 
     fn may_open_more(&self, now: Instant) -> bool {
-        self.shards.iter().any(|shard| !shard.was_opened) && now <= self.last_active + PAUSE
+        self.shards.iter().any(|shard| shard.last_opened.is_none()) && now <= self.last_active + PAUSE
     }
 
     /// Whether the next open starts afresh.

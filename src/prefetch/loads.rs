@@ -96,6 +96,15 @@ impl Loads {
         Reader::new(self.data.blob(version), self.clone(), membership, pid)
     }
 
+    /// Notes a lookup that found nothing. `pid` is asked for only if the path is that of weights.
+    pub fn note_missing(&self, path: &str, pid: impl FnOnce() -> u32) {
+        if format::is_weights(path) {
+            let pid = pid();
+            tracing::trace!(path, pid, "missing");
+            self.hints.lock().note_missing(pid, path, Instant::now());
+        }
+    }
+
     /// Removes a path, and all below it, from its model. This mount has changed it, and the next open must see the
     /// change.
     pub fn forget(&self, path: &str) {

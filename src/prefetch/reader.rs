@@ -90,7 +90,9 @@ impl Reader {
     async fn note_index(&self) {
         let loads = &self.loads;
         let Some(model) = loads.register_index(&self.blob).await else { return };
-
+        if loads.hints.lock().take_unsharded_lookup(self.pid, &self.blob.version.path) {
+            model.apply_event(|load, now| load.unsharded_file_missed(self.pid, now));
+        }
         loads.background_tasks.spawn(model.note_index_read(loads.clone(), self.pid));
     }
 

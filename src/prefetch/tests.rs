@@ -102,7 +102,11 @@ fn replay(trace: &Trace) -> (u64, Vec<bool>) {
         }
         rig.now = now;
         match (&**kind, is_shard) {
+            ("missing", _) => hints.note_missing(LOADER, path, now),
             ("open", false) if format::is_index(path) => {
+                if hints.take_unsharded_lookup(LOADER, path) {
+                    rig.load.unsharded_file_missed(LOADER, now);
+                }
                 rig.load.index_read(LOADER, now);
             }
             ("open", false) => hints.note_open(&opener(LOADER), path, now),
@@ -129,8 +133,7 @@ fn recorded_loads_get_what_they_got_when_they_were_recorded() {
         ("numpy", after_one),
         ("ranks", after_one),
         ("direct", after_one),
-        // The replay looks before the second open has waited to see that the first shard stays open.
-        ("transformers", [false, false, true, true, true]),
+        ("transformers", always),
         ("torch_bin", always),
         ("stage", never),
         ("headers", never),
@@ -141,6 +144,28 @@ fn recorded_loads_get_what_they_got_when_they_were_recorded() {
         // The mount also fetched headers, and how far it looked ahead followed its estimate of the network.
         assert!(bytes.abs_diff(trace.fetched) < trace.fetched / 12 + 8 * MIB, "{name}: {bytes} for {}", trace.fetched);
         assert_eq!(found_whole, known_whole, "{name}");
+    }
+}
+
+#[test]
+fn a_reader_of_headers_that_looks_for_the_same_files_as_from_pretrained_gets_no_weights() {
+    for (pause_ms, has_read_config, expected) in [(2, true, 0), (80, false, 0), (80, true, 3 * GIB)] {
+        let (mut rig, mut hints) = (Rig::new(PrefetchMode::Auto, &[GIB; 3], 100 * GIB), Hints::default());
+        if has_read_config {
+            hints.note_open(&opener(LOADER), "config.json", rig.now);
+        }
+        rig.load.unsharded_file_missed(LOADER, rig.now);
+        rig.now += Duration::from_millis(pause_ms);
+        for shard in 0..3 {
+            rig.open(shard);
+            // Waiting for a header is no pause of the program's.
+            rig.now += Duration::from_millis(40);
+            let loader_hints = hints.hints_for(&opener(LOADER), "shard", rig.now);
+            rig.load.classified(shard, LOADER, Some(Format::Safetensors), loader_hints, rig.now);
+            rig.load.close(shard, LOADER);
+            rig.follow();
+        }
+        assert_eq!(rig.bytes(), expected, "after {pause_ms} ms");
     }
 }
 

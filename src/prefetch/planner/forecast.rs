@@ -12,6 +12,8 @@ use super::{Fetch, MIB, PlannedShard, Planner, Priority, slices};
 
 /// Bounds the work for one touch.
 const MAX_WALK: usize = 2048;
+/// How many units ahead of a loader that touches only first pages those pages are fetched.
+const FIRST_PAGES_AHEAD: usize = 24;
 /// Changes of direction that show that there is no order.
 const SCATTER: u32 = 5;
 /// Neighbouring units touched in a row that show that no expert is being skipped.
@@ -121,7 +123,8 @@ impl Forecast {
     }
 }
 
-pub(super) fn touch(planner: &mut Planner, place: UnitIndex) {
+/// `by_jump` says that the loader came to the unit directly, and not by reading on from the one before.
+pub(super) fn touch(planner: &mut Planner, place: UnitIndex, by_jump: bool) {
     if planner.unit(place).touched {
         return;
     }
@@ -158,6 +161,27 @@ pub(super) fn touch(planner: &mut Planner, place: UnitIndex) {
         request_scattered(planner, place.shard);
     }
     look_ahead(planner, place);
+    let is_barely_read = |last: UnitIndex| planner.unit(last).bytes_read < planner.unit(last).size() / 8;
+    if by_jump && previous.is_some_and(is_barely_read) {
+        request_first_pages(planner, place);
+    }
+}
+
+/// `load_file` and `from_pretrained` touch every tensor's first page before they read any tensor. If each touch waited
+/// for a round trip, the reading would start only when the download is nearly over.
+fn request_first_pages(planner: &mut Planner, from: UnitIndex) {
+    let ahead = planner.forecast.walk(&planner.shards, from, planner.forecast.order).take(FIRST_PAGES_AHEAD);
+    let is_expected =
+        |place: &UnitIndex| planner.shards[place.shard].opened && planner.forecast.expects_ahead(planner.unit(*place));
+    for place in ahead.filter(is_expected).collect::<Vec<_>>() {
+        let unit = &mut planner.shards[place.shard].units[place.unit];
+        if !unit.touched && !std::mem::replace(&mut unit.is_first_page_requested, true) {
+            // The kernel reads around the page of a fault.
+            let (start, around) = (unit.bytes.start, planner.readahead_span / 2);
+            let bytes = start.saturating_sub(around)..start + around;
+            planner.plan.push(Fetch { shard: place.shard, bytes, priority: Priority::Urgent });
+        }
+    }
 }
 
 /// Works out which order explains the loader's arrival at a new layer.

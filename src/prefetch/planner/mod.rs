@@ -327,9 +327,9 @@ impl Planner {
         for (unit, by_jump) in touches {
             // The first tensor's first page came with the header, so a loader's touch of it was invisible.
             if unit == 1 && by_jump && self.shards[index].units[0].bytes_read > 0 {
-                forecast::touch(self, UnitIndex { shard: index, unit: 0 });
+                forecast::touch(self, UnitIndex { shard: index, unit: 0 }, by_jump);
             }
-            forecast::touch(self, UnitIndex { shard: index, unit });
+            forecast::touch(self, UnitIndex { shard: index, unit }, by_jump);
             self.consider_sweep(index);
         }
         if !self.shards[index].whole {

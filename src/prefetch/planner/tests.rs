@@ -87,6 +87,27 @@ struct Trace {
 }
 
 #[test]
+fn the_first_pages_of_the_next_tensors_are_urgent_only_for_a_loader_that_touches_nothing_else() {
+    let tensors = dense(9);
+    let urgent_starts = |touches_only_first_pages: bool| {
+        let mut replay = Replay::new(PrefetchMode::Auto, std::slice::from_ref(&tensors));
+        replay.planner.open(0);
+        for tensor in &tensors[1..3] {
+            match touches_only_first_pages {
+                true => replay.planner.read(0, tensor.1 - READAHEAD..tensor.1 + READAHEAD, true),
+                false => replay.consume(0, tensor),
+            }
+        }
+        replay.planner.read(0, tensors[3].1 - READAHEAD..tensors[3].1 + READAHEAD, true);
+        let urgent: Vec<_> =
+            replay.planner.take_plan().into_iter().filter(|f| f.priority == Priority::Urgent).collect();
+        tensors[4..].iter().filter(|tensor| urgent.iter().any(|fetch| fetch.bytes.contains(&tensor.1))).count()
+    };
+    assert_eq!(urgent_starts(true), tensors.len() - 4);
+    assert_eq!(urgent_starts(false), 0);
+}
+
+#[test]
 fn real_loaders_are_foreseen() {
     for (name, most_surprises, most_waste) in [
         ("load_file", 6, 1.0),

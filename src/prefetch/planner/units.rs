@@ -37,6 +37,7 @@ pub(super) struct Unit {
     pub counted: u64,
     pub touched: bool,
     pub requested: bool,
+    pub is_first_page_requested: bool,
 }
 
 impl Unit {
