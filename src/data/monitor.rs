@@ -7,6 +7,7 @@ use parking_lot::{Condvar, Mutex};
 use weightfs_cache::BLOCKS_PER_PAGE;
 
 use super::budget::Budget;
+use super::object::Object;
 use super::{DataPath, digests};
 use crate::memory::{Headroom, MemoryDirectory};
 
@@ -74,9 +75,10 @@ fn tick(data: &Arc<DataPath>) -> Duration {
         scheduler.set_room(room);
         (scheduler.is_idle(), scheduler.is_window_full)
     });
-    // A model that is larger than memory must start to reach the disk well before its first blocks are evicted. Blocks in
-    // private buffers must reach it for other mounts to see them.
-    let can_wait = data.budget.used() < data.budget.capacity() / 2 && data.has_shared_buffers();
+    // A model that is larger than memory must reach the disk before its blocks are evicted. Blocks in private buffers must
+    // reach it for other mounts to see them.
+    let not_on_disk = |object: &Arc<Object>| object.label.size - object.bytes_in(&object.disk.blocks.snapshot());
+    let can_wait = objects.iter().map(not_on_disk).sum::<u64>() <= data.budget.capacity() && data.has_shared_buffers();
     data.writeback.set_deferred(is_window_full && can_wait);
     for object in &objects {
         digests::follow_discard(data, object);

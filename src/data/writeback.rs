@@ -38,7 +38,7 @@ pub(super) struct Writeback {
 #[derive(Default)]
 struct WritebackState {
     objects: HashMap<ObjectId, WriteState>,
-    /// Downloads fill the network, and memory has room to spare.
+    /// Downloads fill the network, and memory can hold all of the open objects.
     is_deferred: bool,
 }
 
