@@ -88,7 +88,7 @@ struct Trace {
 
 #[test]
 fn the_first_pages_of_the_next_tensors_are_urgent_only_for_a_loader_that_touches_nothing_else() {
-    let tensors = dense(9);
+    let tensors = file((0..27).map(|n| format!("model.layers.{}.part{}.weight", n / 3, n % 3)), 32 * MIB);
     let urgent_starts = |touches_only_first_pages: bool| {
         let mut replay = Replay::new(PrefetchMode::Auto, std::slice::from_ref(&tensors));
         replay.planner.open(0);
