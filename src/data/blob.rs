@@ -119,7 +119,7 @@ impl Blob {
     }
 
     pub fn bytes_on_disk(&self) -> u64 {
-        self.object().bytes_in(&self.object().disk.blocks.snapshot())
+        self.object().bytes_on_disk()
     }
 
     pub fn is_complete(&self) -> bool {

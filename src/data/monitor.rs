@@ -7,7 +7,6 @@ use parking_lot::{Condvar, Mutex};
 use weightfs_cache::BLOCKS_PER_PAGE;
 
 use super::budget::Budget;
-use super::object::Object;
 use super::{DataPath, digests};
 use crate::memory::{Headroom, MemoryDirectory};
 
@@ -77,8 +76,8 @@ fn tick(data: &Arc<DataPath>) -> Duration {
     });
     // A model that is larger than memory must reach the disk before its blocks are evicted. Blocks in private buffers must
     // reach it for other mounts to see them.
-    let not_on_disk = |object: &Arc<Object>| object.label.size - object.bytes_in(&object.disk.blocks.snapshot());
-    let can_wait = objects.iter().map(not_on_disk).sum::<u64>() <= data.budget.capacity() && data.has_shared_buffers();
+    let not_on_disk: u64 = objects.iter().map(|object| object.label.size - object.bytes_on_disk()).sum();
+    let can_wait = not_on_disk <= data.budget.capacity() && data.has_shared_buffers();
     data.writeback.set_deferred(is_window_full && can_wait);
     for object in &objects {
         digests::follow_discard(data, object);

@@ -194,6 +194,10 @@ impl Object {
         self.bytes_in(&blocks)
     }
 
+    pub fn bytes_on_disk(&self) -> u64 {
+        self.bytes_in(&self.disk.blocks.snapshot())
+    }
+
     pub fn bytes_in(&self, blocks: &FixedBitSet) -> u64 {
         let has_last = blocks.len().checked_sub(1).is_some_and(|last| blocks.contains(last));
         let past_the_end = self.label.size.next_multiple_of(BLOCK_SIZE) - self.label.size;
