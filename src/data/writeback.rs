@@ -280,7 +280,8 @@ impl Writeback {
     }
 }
 
-/// Checks and flushes a complete file. The check reads it into the page cache, which takes the buffer's place part by part.
+/// Checks and flushes a complete file. The check reads it into the page cache. The buffer stays whole meanwhile, so that
+/// opens can get passthrough, unless memory has no room for both. It then gives way part by part.
 fn seal(data: &Arc<DataPath>, object: &Arc<Object>) -> Result<(), JobFailure> {
     let file = object.disk.open_or_create().map_err(|_| JobFailure::Refused)?;
     let _claim = data.writeback.claim(object, &file, 0..1)?;
@@ -289,7 +290,8 @@ fn seal(data: &Arc<DataPath>, object: &Arc<Object>) -> Result<(), JobFailure> {
         return Ok(());
     }
     data.announce(object, PageEvent::OnDisk);
-    let buffer = object.buffer();
+    let spare = data.memory_capacity().saturating_sub(data.budget.used());
+    let buffer = object.buffer().filter(|_| spare < object.label.size);
     let evict = |blocks: Range<u64>| {
         let pages = blocks.start / BLOCKS_PER_PAGE..blocks.end.div_ceil(BLOCKS_PER_PAGE);
         buffer.as_ref().map(|buffer| buffer.evict(pages));

@@ -11,7 +11,7 @@ use crate::text::{join_path, split_path};
 
 const REMEMBERED_PATHS: usize = 4096;
 /// An engine can take minutes to start.
-const OPEN_COUNTS_FOR: Duration = Duration::from_secs(600);
+const EVENT_COUNTS_FOR: Duration = Duration::from_secs(600);
 
 /// By process and path.
 type Events = HashMap<(u32, String), Event>;
@@ -54,7 +54,7 @@ impl Hints {
     /// kept unless it is halfway to expiring.
     pub fn note_open(&mut self, opener: &Opener, path: &str, now: Instant) {
         let key = (opener.process.id, path.to_owned());
-        if self.opened.get(&key).is_none_or(|event| now > event.at + OPEN_COUNTS_FOR / 2) {
+        if self.opened.get(&key).is_none_or(|event| now > event.at + EVENT_COUNTS_FOR / 2) {
             remember(&mut self.opened, key, Event { at: now, program: opener.program_name().map(str::to_owned) });
         }
     }
@@ -66,8 +66,9 @@ impl Hints {
 
     /// Whether the process has looked for the weights in one file since it last opened their index. `from_pretrained`
     /// does so, and then takes them all. A pipeline stage goes straight to the index.
-    pub fn take_unsharded_lookup(&mut self, pid: u32, index: &str) -> bool {
-        index.strip_suffix(".index.json").is_some_and(|path| self.missing.remove(&(pid, path.to_owned())).is_some())
+    pub fn take_unsharded_lookup(&mut self, pid: u32, index: &str, now: Instant) -> bool {
+        let event = index.strip_suffix(".index.json").and_then(|path| self.missing.remove(&(pid, path.to_owned())));
+        event.is_some_and(|event| now < event.at + EVENT_COUNTS_FOR)
     }
 
     pub fn hints_for(&self, opener: &Opener, path: &str, now: Instant) -> LoaderHints {
@@ -87,7 +88,7 @@ impl Hints {
             let is_kin = event.program.is_some() && event.program.as_deref() == opener.program_name();
             (pid == opener.process.id || is_kin).then_some(event)
         });
-        events.map(|event| now.saturating_duration_since(event.at)).filter(|&age| age < OPEN_COUNTS_FOR).max()
+        events.map(|event| now.saturating_duration_since(event.at)).filter(|&age| age < EVENT_COUNTS_FOR).max()
     }
 }
 

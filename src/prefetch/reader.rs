@@ -90,7 +90,7 @@ impl Reader {
     async fn note_index(&self) {
         let loads = &self.loads;
         let Some(model) = loads.register_index(&self.blob).await else { return };
-        if loads.hints.lock().take_unsharded_lookup(self.pid, &self.blob.version.path) {
+        if loads.hints.lock().take_unsharded_lookup(self.pid, &self.blob.version.path, Instant::now()) {
             model.apply_event(|load, now| load.unsharded_file_missed(self.pid, now));
         }
         loads.background_tasks.spawn(model.note_index_read(loads.clone(), self.pid));
@@ -140,11 +140,13 @@ impl Reader {
         if blob.size() < BLOCK_SIZE || self.must_be_watched() {
             return None;
         }
+        // A buffer is freed after the seal, so looking in this order cannot miss both.
+        let is_in_memory = blob.is_in_memory();
         if let Some(sealed) = blob.is_on_disk().then(|| blob.sealed_on_disk()).flatten() {
             return Some(sealed);
         }
         let is_wanted = self.shard.as_ref().is_some_and(|(model, index)| model.ask(|load| load.is_whole(*index)));
-        if blob.is_in_memory() || may_wait && is_wanted && !blob.is_on_disk() {
+        if is_in_memory || may_wait && is_wanted && !blob.is_on_disk() {
             let buffer =
                 blob.pin_buffer(self.loads.data.settings.loaders_let_go || self.is_engine.load(Ordering::Relaxed))?;
             self.wait_until_complete(&buffer).await;

@@ -104,7 +104,7 @@ fn replay(trace: &Trace) -> (u64, Vec<bool>) {
         match (&**kind, is_shard) {
             ("missing", _) => hints.note_missing(LOADER, path, now),
             ("open", false) if format::is_index(path) => {
-                if hints.take_unsharded_lookup(LOADER, path) {
+                if hints.take_unsharded_lookup(LOADER, path, now) {
                     rig.load.unsharded_file_missed(LOADER, now);
                 }
                 rig.load.index_read(LOADER, now);

@@ -55,6 +55,27 @@ fn an_engine_finds_one_format_of_its_weights_waiting() {
 }
 
 #[test]
+fn a_loader_that_looks_for_one_file_before_the_index_gets_the_whole_model_at_its_first_shard() {
+    for is_from_pretrained in [true, false] {
+        let site = Site::new();
+        put_model(&site.s3, 0);
+        site.mount(&[]);
+        fs::read(site.path("m/config.json")).unwrap();
+        assert!(!is_from_pretrained || !site.path("m/model.safetensors").exists());
+        fs::read(site.path("m/model.safetensors.index.json")).unwrap();
+        // `from_pretrained` builds its empty model here.
+        std::thread::sleep(std::time::Duration::from_millis(100));
+        let _shard = fs::File::open(site.path(&shard_name(1))).unwrap();
+        if is_from_pretrained {
+            eventually("the model cached", || is_cached(&site, "m"));
+        } else {
+            site.wait_until_idle();
+            assert!(site.s3.take_sent() <= 4 * MIB);
+        }
+    }
+}
+
+#[test]
 fn another_program_is_learnt_and_unlearnt_across_mounts() {
     let site = Site::new();
     put_model(&site.s3, 0);

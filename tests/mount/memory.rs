@@ -176,6 +176,29 @@ fn a_buffer_that_two_mounts_have_pinned_is_given_back() {
 }
 
 #[test]
+fn a_complete_file_gets_passthrough_at_every_moment_of_its_way_to_the_disk() {
+    if lacks(Need::Passthrough) {
+        return;
+    }
+    let site = Site::new();
+    let bytes = site.s3.put("a.bin", random(1, MIB).repeat(256));
+    site.mount(&["--prefetch", "model"]);
+    assert!(read_at(&File::open(site.path("a.bin")).unwrap(), 0, MIB).unwrap() == bytes[..MIB]);
+    // An open pins the buffer, so the next one waits until part of the buffer has been freed.
+    loop {
+        let is_durable = is_every_large_file_durable(&site);
+        eventually("the pin ended", || site.status().memory.pinned_bytes == 0);
+        if site.status().memory.borrowed_bytes < 256 << 20 {
+            assert!(read_at(&File::open(site.path("a.bin")).unwrap(), 0, MIB).unwrap() == bytes[..MIB]);
+        }
+        assert_eq!(site.status().counters.served_bytes, 0);
+        if is_durable {
+            break;
+        }
+    }
+}
+
+#[test]
 fn a_stopped_process_that_has_claimed_blocks_holds_up_no_write_back() {
     let site = Site::new();
     let bytes = site.s3.put("a", random(1, 8 * MIB));
