@@ -112,6 +112,7 @@ pub(super) async fn readdir(fs: &Fs, caller: &Caller, id: u64, handle: u64, offs
     for (next, dots) in (1..).zip(DOTS).skip(offset as usize) {
         reply.add(node.inode, next, DT_DIR, dots);
     }
+    fs.tree.attribute_lookup.note_folder_read(&node.path);
     let mut names = vec![before];
     for (next, (name, found)) in (first + 1..).zip(entries) {
         let kind = match &found {

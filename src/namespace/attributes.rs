@@ -10,10 +10,12 @@ use crate::config::MountConfig;
 use crate::data::DataPath;
 use crate::format;
 use crate::origin::{Attributes, Result, Version};
-use crate::text::split_path;
+use crate::text::{join_path, split_path};
 
 /// `ls -l` and readers of data sets go through a folder in order, so this many files are asked for ahead of them.
 const FILES_AHEAD: usize = 32;
+/// A program is taken to be doing that once this many files in a row have followed the one before.
+const STEPS_OF_A_SCAN: usize = 2;
 
 /// How often a lookup lists the folder again when a HEAD request for the file disagrees with the listing.
 const MAX_LISTINGS: usize = 2;
@@ -23,14 +25,20 @@ pub struct AttributeLookup {
     data: Arc<DataPath>,
     is_writable: bool,
     has_ttl: bool,
-    /// The last two files that needed their attributes, the latest first.
-    recent: Mutex<[String; 2]>,
+    scan: Mutex<Scan>,
+}
+
+#[derive(Default)]
+struct Scan {
+    /// The last file that needed its attributes, or the folder that was read since, with a final slash.
+    last: Option<String>,
+    steps_in_order: usize,
 }
 
 impl AttributeLookup {
     pub fn new(config: &MountConfig, listings: Arc<Listings>, data: Arc<DataPath>) -> Self {
         let (is_writable, has_ttl) = (config.rights.create, !config.metadata_ttl.is_zero());
-        Self { listings, data, is_writable, has_ttl, recent: Mutex::default() }
+        Self { listings, data, is_writable, has_ttl, scan: Mutex::default() }
     }
 
     /// Accepts a cached answer if it is within the metadata TTL, or was requested at or after `since`.
@@ -65,6 +73,12 @@ impl AttributeLookup {
             Some(Entry::File(_)) => self.listings.stat(path, Instant::now()).await,
             _ => Ok(listed),
         }
+    }
+
+    /// Says that a program has read a folder's names. If it then needs one file's attributes, it is taken to need the
+    /// others' too, as `glob` does to tell files from symlinks.
+    pub fn note_folder_read(&self, folder: &str) {
+        *self.scan.lock() = Scan { last: Some(join_path(folder, "")), steps_in_order: STEPS_OF_A_SCAN };
     }
 
     /// Whether objects' metadata can be read. It cannot on the Hub, in a folder source, or offline.
@@ -109,15 +123,16 @@ impl AttributeLookup {
     }
 
     fn ask_ahead(&self, path: &str) {
-        let mut recent = self.recent.lock();
-        if !self.has_ttl || recent[0] == path {
+        let (mut scan, (folder, name)) = (self.scan.lock(), split_path(path));
+        if !self.has_ttl || scan.last.as_deref() == Some(path) {
             return;
         }
-        let latest = [path.to_owned(), recent[0].clone()];
-        let [last, before] = std::mem::replace(&mut *recent, latest);
-        let (folder, name) = split_path(path);
-        let is_in_order = before < last && *last < *path && split_path(&before).0 == folder && !before.is_empty();
-        let Some(files) = self.listings.whole_listing(folder).filter(|_| is_in_order) else { return };
+        let follows =
+            scan.last.replace(path.to_owned()).is_some_and(|last| split_path(&last).0 == folder && *last < *path);
+        scan.steps_in_order = if follows { scan.steps_in_order + 1 } else { 0 };
+        let Some(files) = self.listings.whole_listing(folder).filter(|_| scan.steps_in_order >= STEPS_OF_A_SCAN) else {
+            return;
+        };
         let ahead = files.after(name).take(FILES_AHEAD);
         for file in ahead.filter(|file| file.attributes.is_none() && self.shows_mode_and_time(file)) {
             let (listings, path) = (self.listings.clone(), file.path.clone());

@@ -101,7 +101,7 @@ pub struct Tree {
     staging: staging::Staging,
     upload_pool: Arc<multipart::UploadPool>,
     rights: Rights,
-    attribute_lookup: AttributeLookup,
+    pub attribute_lookup: AttributeLookup,
     symlink_targets: symlinks::SymlinkTargets,
     mount_id: String,
     /// What the tokens of this process's rename locks begin with.

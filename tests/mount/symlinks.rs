@@ -96,6 +96,23 @@ fn a_listing_and_a_load_make_no_request_for_attributes() {
 }
 
 #[test]
+fn the_attributes_of_a_folders_files_are_asked_for_together_once_it_has_been_read() {
+    let site = Site::new();
+    for key in ["a", "b", "c", "d/a", "d/b", "d/c"] {
+        site.s3.put(key, "");
+    }
+    site.mount(&[]);
+    let heads = || site.s3.count(|request| request.method == "HEAD");
+    fs::metadata(site.path("d/a")).unwrap();
+    site.wait_until_idle();
+    assert_eq!(heads(), 1);
+
+    assert_eq!(names(site.path("")), ["a", "b", "c", "d"]);
+    fs::metadata(site.path("a")).unwrap();
+    eventually("the other files asked for", || heads() == 4);
+}
+
+#[test]
 fn a_load_through_a_symlink_that_is_replaced_gets_one_version() {
     for (new_count, is_absolute) in [(3, false), (2, false), (3, true)] {
         let site = Site::writable(&[]);
