@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use moka::sync::Cache;
 use parking_lot::Mutex;
 
 use super::{Entry, Listings, Timed};
@@ -10,12 +11,13 @@ use crate::config::MountConfig;
 use crate::data::DataPath;
 use crate::format;
 use crate::origin::{Attributes, Result, Version};
-use crate::text::{join_path, split_path};
+use crate::text::split_path;
 
 /// `ls -l` and readers of data sets go through a folder in order, so this many files are asked for ahead of them.
 const FILES_AHEAD: usize = 32;
 /// A program is taken to be doing that once this many files in a row have followed the one before.
 const STEPS_OF_A_SCAN: usize = 2;
+const REMEMBERED_FOLDERS: u64 = 1024;
 
 /// How often a lookup lists the folder again when a HEAD request for the file disagrees with the listing.
 const MAX_LISTINGS: usize = 2;
@@ -26,11 +28,13 @@ pub struct AttributeLookup {
     is_writable: bool,
     has_ttl: bool,
     scan: Mutex<Scan>,
+    /// The folders that a program has read, until one of their files needs its attributes.
+    read_folders: Cache<String, ()>,
 }
 
 #[derive(Default)]
 struct Scan {
-    /// The last file that needed its attributes, or the folder that was read since, with a final slash.
+    /// The last file that needed its attributes.
     last: Option<String>,
     steps_in_order: usize,
 }
@@ -38,7 +42,14 @@ struct Scan {
 impl AttributeLookup {
     pub fn new(config: &MountConfig, listings: Arc<Listings>, data: Arc<DataPath>) -> Self {
         let (is_writable, has_ttl) = (config.rights.create, !config.metadata_ttl.is_zero());
-        Self { listings, data, is_writable, has_ttl, scan: Mutex::default() }
+        Self {
+            listings,
+            data,
+            is_writable,
+            has_ttl,
+            scan: Mutex::default(),
+            read_folders: Cache::new(REMEMBERED_FOLDERS),
+        }
     }
 
     /// Accepts a cached answer if it is within the metadata TTL, or was requested at or after `since`.
@@ -78,7 +89,7 @@ impl AttributeLookup {
     /// Says that a program has read a folder's names. If it then needs one file's attributes, it is taken to need the
     /// others' too, as `glob` does to tell files from symlinks.
     pub fn note_folder_read(&self, folder: &str) {
-        *self.scan.lock() = Scan { last: Some(join_path(folder, "")), steps_in_order: STEPS_OF_A_SCAN };
+        self.read_folders.insert(folder.to_owned(), ());
     }
 
     /// Whether objects' metadata can be read. It cannot on the Hub, in a folder source, or offline.
@@ -130,9 +141,8 @@ impl AttributeLookup {
         let follows =
             scan.last.replace(path.to_owned()).is_some_and(|last| split_path(&last).0 == folder && *last < *path);
         scan.steps_in_order = if follows { scan.steps_in_order + 1 } else { 0 };
-        let Some(files) = self.listings.whole_listing(folder).filter(|_| scan.steps_in_order >= STEPS_OF_A_SCAN) else {
-            return;
-        };
+        let is_scan = self.read_folders.remove(folder).is_some() || scan.steps_in_order >= STEPS_OF_A_SCAN;
+        let Some(files) = self.listings.whole_listing(folder).filter(|_| is_scan) else { return };
         let ahead = files.after(name).take(FILES_AHEAD);
         for file in ahead.filter(|file| file.attributes.is_none() && self.shows_mode_and_time(file)) {
             let (listings, path) = (self.listings.clone(), file.path.clone());

@@ -108,6 +108,7 @@ fn the_attributes_of_a_folders_files_are_asked_for_together_once_it_has_been_rea
     assert_eq!(heads(), 1);
 
     assert_eq!(names(site.path("")), ["a", "b", "c", "d"]);
+    assert_eq!(names(site.path("d")).len(), 3, "`glob` reads a subfolder before it goes on to the files");
     fs::metadata(site.path("a")).unwrap();
     eventually("the other files asked for", || heads() == 4);
 }
