@@ -159,6 +159,15 @@ def load_through_mount(track: race.Track, name: str, workload: str, args: argpar
         return {**runs, "remounted": track.run(workload, track.mnt, "cold")}
 
 
+def download_and_load(track: race.Track, workload: str, args: argparse.Namespace) -> dict[str, race.Run]:
+    """Its `remounted` run reads the local files once the disk has them, to compare with a mount's after write-back."""
+    runs = {"cold": track.run(workload, track.mnt, "cold", track.command(race.DOWNLOAD, model="llama", skip=""))}
+    if args.then_remount:
+        os.sync()
+        runs["remounted"] = track.run(workload, track.mnt, "cold")
+    return runs
+
+
 def contest(track: race.Track, name: str, workload: str, args: argparse.Namespace) -> dict[str, race.Run]:
     """The cold run, and the later ones that were asked for."""
     written = track.mnt if name == "download" else track.cache
@@ -171,8 +180,7 @@ def contest(track: race.Track, name: str, workload: str, args: argparse.Namespac
     ):
         try:
             if name == "download":
-                copy = track.command(race.DOWNLOAD, model="llama", skip="")
-                return {"cold": track.run(workload, track.mnt, "cold", copy)}
+                return download_and_load(track, workload, args)
             if name == "streamer":
                 return {"cold": track.run("streamer", track.mnt, "cold")}
             return load_through_mount(track, name, workload, args)
