@@ -14,7 +14,7 @@ use crate::origin::{Attributes, Result, Version};
 use crate::text::split_path;
 
 /// `ls -l` and readers of data sets go through a folder in order, so this many files are asked for ahead of them.
-const FILES_AHEAD: usize = 32;
+const FILES_AHEAD: usize = 64;
 /// A program is taken to be doing that once this many files in a row have followed the one before.
 const STEPS_OF_A_SCAN: usize = 2;
 const REMEMBERED_FOLDERS: u64 = 1024;
@@ -32,11 +32,28 @@ pub struct AttributeLookup {
     read_folders: Cache<String, ()>,
 }
 
+/// A run of lookups that goes through one folder in order.
 #[derive(Default)]
 struct Scan {
     /// The last file that needed its attributes.
-    last: Option<String>,
+    last: String,
     steps_in_order: usize,
+    /// The last path that has been asked for ahead of it.
+    requested_to: String,
+}
+
+impl Scan {
+    fn step_to(&mut self, path: &str, was_folder_read: bool) {
+        let follows = !self.last.is_empty() && split_path(&self.last).0 == split_path(path).0 && *self.last < *path;
+        if was_folder_read {
+            *self = Self { steps_in_order: STEPS_OF_A_SCAN, ..Self::default() };
+        } else if follows {
+            self.steps_in_order += 1;
+        } else {
+            *self = Self::default();
+        }
+        path.clone_into(&mut self.last);
+    }
 }
 
 impl AttributeLookup {
@@ -135,16 +152,16 @@ impl AttributeLookup {
 
     fn ask_ahead(&self, path: &str) {
         let (mut scan, (folder, name)) = (self.scan.lock(), split_path(path));
-        if !self.has_ttl || scan.last.as_deref() == Some(path) {
+        if !self.has_ttl || scan.last == path {
             return;
         }
-        let follows =
-            scan.last.replace(path.to_owned()).is_some_and(|last| split_path(&last).0 == folder && *last < *path);
-        scan.steps_in_order = if follows { scan.steps_in_order + 1 } else { 0 };
-        let is_scan = self.read_folders.remove(folder).is_some() || scan.steps_in_order >= STEPS_OF_A_SCAN;
+        scan.step_to(path, self.read_folders.remove(folder).is_some());
+        let is_scan = scan.steps_in_order >= STEPS_OF_A_SCAN;
         let Some(files) = self.listings.whole_listing(folder).filter(|_| is_scan) else { return };
-        let ahead = files.after(name).take(FILES_AHEAD);
+        let requested_to = scan.requested_to.clone();
+        let ahead = files.after(name).take(FILES_AHEAD).filter(|file| file.path > requested_to);
         for file in ahead.filter(|file| file.attributes.is_none() && self.shows_mode_and_time(file)) {
+            scan.requested_to.clone_from(&file.path);
             let (listings, path) = (self.listings.clone(), file.path.clone());
             tokio::spawn(async move { listings.stat(&path, Instant::now()).await.map(drop) });
         }

@@ -144,7 +144,9 @@ fn small_files_are_fetched_ahead_of_one_who_reads_them_in_turn() {
     let files: Vec<_> = (0..40).map(|n| site.s3.put(&format!("{n:02}.json"), random(n, 2000))).collect();
     site.mount(&[]);
     assert!(site.shell("for name in 0*; do cat $name; done").output().unwrap().stdout == files[..10].concat());
-    eventually("the rest fetched", || site.s3.count(|request| request.key == "39.json") == 1);
+    eventually("the rest fetched", || {
+        site.s3.count(|request| request.method == "GET" && request.key == "39.json") == 1
+    });
     site.wait_until_drained();
     assert!(site.shell("cat *").output().unwrap().stdout == files.concat());
     assert_eq!(site.s3.take_sent(), 40 * 2000);
